@@ -1,0 +1,1 @@
+"""A CUDA device that computes nothing. docs/gpu.md says what it can show."""

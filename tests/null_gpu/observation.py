@@ -1,0 +1,71 @@
+"""Counts, inside a rank, what would cost time or memory on a real card."""
+
+import ctypes
+import itertools
+import json
+import os
+from pathlib import Path
+
+from tests.support.jobs import read_rows
+
+
+def observe(folder, backend="inductor"):
+    """Writes a line of running totals to FOLDER/counts.RANK after each step, validation and save."""
+    import torch
+    from torch._dynamo.output_graph import OutputGraph
+
+    from trainmaster_trainer.loop import Loop
+    from trainmaster_trainer.output.saving import Saver
+
+    os.environ["NULL_LOG"] = f"{folder}/nccl"
+    if backend != "inductor":
+        torch.compiler.set_stance(force_backend=backend)
+    compile_graph, graph_runs = OutputGraph.call_user_compiler, []
+
+    def compile_counting(*arguments):
+        graph = compile_graph(*arguments)
+        return lambda *inputs: (graph_runs.append(None), graph(*inputs))[1]
+
+    OutputGraph.call_user_compiler = compile_counting
+
+    def note(event):
+        counters, memory = torch._dynamo.utils.counters, torch.cuda.memory_stats()
+        line = {name: device_count(name) for name in ("syncs", "cudnn_plans", "pinned_bytes")} | {
+            "event": event,
+            "graphs": counters["stats"]["unique_graphs"],
+            "graph_runs": len(graph_runs),
+            "graph_breaks": list(counters["graph_break"]),
+            "cache_misses": counters["inductor"]["fxgraph_cache_miss"],
+            "allocated": memory["allocated_bytes.all.peak"],
+            "reserved": memory["reserved_bytes.all.peak"],
+            "retries": memory["num_alloc_retries"],
+        }
+        with Path(folder, f"counts.{os.environ['RANK']}").open("a") as file:
+            print(json.dumps(line), file=file)
+
+    def after(owner, method, event):
+        original = getattr(owner, method)
+        setattr(owner, method, lambda *arguments: (original(*arguments), note(event))[0])
+
+    after(Loop, "_train", "step")
+    after(Loop, "_validate", "validation")
+    after(Saver, "start", "save")
+
+
+def device_count(name):
+    """0 on a real GPU, which has no such counters."""
+    if counter := getattr(ctypes.CDLL(None), f"null_{name}", None):
+        counter.restype = ctypes.c_long
+        return counter()
+    return 0
+
+
+def read_counts(folder):
+    """Each rank's lines."""
+    return [read_rows(file) for file in sorted(Path(folder).glob("counts.*"))]
+
+
+def growth_in_steps(lines, key):
+    """How much a total grew from each step to the next, where nothing else came between."""
+    pairs = itertools.pairwise(lines)
+    return [after[key] - before[key] for before, after in pairs if before["event"] == after["event"] == "step"]
