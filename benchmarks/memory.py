@@ -1,43 +1,18 @@
-"""The planner's memory estimate beside the real engines' peak. Both leave out the allowance for CUDA and NCCL."""
+"""The planner's memory estimate beside the peak of torch's allocator. It runs on the null GPU, or on a real one."""
 
 import multiprocessing
+import os
 from dataclasses import dataclass, field
 from typing import Annotated
 
-import torch
 import typer
 
-from benchmarks import tracing
+from benchmarks import one_rank
 from benchmarks.common import print_table
 from tests.support.jobs import job, merged, prompt_learning
 from trainmaster.api.base import Json
+from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
-
-NO_DROPOUT = {
-    # On a CPU, attention with dropout holds the whole score matrix, which no GPU kernel does.
-    "gpt-124m": {"attn_pdrop": 0.0},
-    "bert-110m": {"attention_probs_dropout_prob": 0.0},
-}
-SMALL_LLAMA = {
-    "num_hidden_layers": 6,
-    "hidden_size": 256,
-    "intermediate_size": 896,
-    "vocab_size": 4096,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-}
-SMALL_GPT = {
-    "n_layer": 6,
-    "n_embd": 256,
-    "n_head": 4,
-    "vocab_size": 4099,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "resid_pdrop": 0.0,
-    "embd_pdrop": 0.0,
-}
 
 
 @dataclass(frozen=True)
@@ -51,15 +26,15 @@ class Case:
     recomputation: str = "none"
     parallelism: Json = field(default_factory=dict)
     precision: str = "bf16-mixed"
-    config: Json = field(default_factory=dict)  # given for those that are run for real, and compiled
+    compiled: bool = True
 
     def planner(self) -> Planner:
         layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1} | self.parallelism
         layout = ({"keepGathered": False} if layout["engine"] == "fsdp2" else {}) | layout
         tasks = {"pretrain": {"task": "pretrain"}, "sft": {}, "lora": {"lora": {}}, "prompts": prompt_learning()}
         settings = {
-            "model": {"source": None, "preset": self.preset, "config": NO_DROPOUT.get(self.preset, {}) | self.config},
-            "resources": {"gpu": {}} if self.config and torch.cuda.is_available() else {"nodes": self.ranks},
+            "model": {"source": None, "preset": self.preset},
+            "resources": {"nodes": max(1, self.ranks // 8), "gpu": {"perNode": min(8, self.ranks)}},
             "parallelism": layout,
             "training": {
                 "sequenceLength": self.length,
@@ -67,7 +42,7 @@ class Case:
                 "globalBatchSize": self.micro * self.passes * self.ranks // layout["tensor"] // layout["pipeline"],
                 "activationCheckpointing": self.recomputation,
                 "precision": self.precision,
-                "compile": bool(self.config),
+                "compile": self.compiled,
             },
         }
         settings["model"] |= {"init": "pretrained"} if self.task == "prompts" else {}
@@ -100,40 +75,49 @@ CASES = [
     ),
     Case("gpt-124m", "pretrain", 2, 1024, micro=16, parallelism=MEGATRON),
     Case("bert-110m", "pretrain", 2, 512, micro=32, parallelism=MEGATRON),
-    Case("llama3-8b", "pretrain", 1, 512, micro=4, precision="fp32", config=SMALL_LLAMA),
-    Case("gpt-124m", "pretrain", 1, 512, micro=4, precision="fp32", config=SMALL_GPT),
+    Case("llama3-8b", "pretrain", 8, 4096, precision="fp8-mixed"),
+    Case("llama3-8b", "sft", 8, 2048, compiled=False),
+    Case("llama3-8b", "lora", 1, 4096, passes=1, compiled=False),
+    Case("llama3-8b", "sft", 8, 4096, precision="fp8-mixed"),
+    Case("llama3-8b", "sft", 8, 1024, micro=2, parallelism={"keepGathered": True}),
 ]
 
 
-def compare(case: Case) -> Json:
+def measure(case: Case) -> one_rank.Peaks:
+    """On the fullest rank."""
     planner = case.planner()
     spec, plan = planner.spec, planner.verdict().plan
-    estimate = sum(plan.memory_bytes.model_dump(exclude={"context"}).values())
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as fresh:
-        if case.config:
-            peak = fresh.apply(tracing.measured_peak, (spec, plan))
-        else:
-            ranks = {0, case.ranks - 1} if plan.pipeline > 1 else {0}
-            peak = max(fresh.apply(tracing.traced_peak, (spec, plan, rank)) for rank in ranks)
+    os.environ.update(tuning_variables(spec, plan))
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+        ranks = {0, case.ranks - 1} if plan.pipeline > 1 else {0}
+        return max((fresh.apply(one_rank.peaks, (spec, plan, rank)) for rank in ranks), key=lambda each: each.allocated)
+
+
+def compare(case: Case, peaks: one_rank.Peaks) -> Json:
+    plan = case.planner().verdict().plan
+    # No allocator sees what CUDA and NCCL take for themselves.
+    allocated = sum(plan.memory_bytes.model_dump(exclude={"context"}).values())
     layout = "".join(f", {key} {value}" for key, value in case.parallelism.items() if key != "engine")
     row = {
-        "Model": f"{'small ' if case.config else ''}{case.preset}",
-        "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}",
+        "Model": case.preset,
+        "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}",
         "Layout": f"{plan.engine} on {case.ranks}{layout}",
-        "Pass": f"{case.micro} x {case.length}",
+        "Passes": f"{case.passes} of {case.micro} x {case.length}",
         "Recomputed": case.recomputation,
-        "Method": f"run compiled on {'GPU' if spec.resources.gpu else 'CPU'}" if case.config else "traced",
-        "Peak": f"{peak / 2**30:.2f} GiB",
-        "Estimate": f"{estimate / peak - 1:+.1%}",
+        "Allocated": f"{peaks.allocated / 2**30:.2f} GiB",
+        "Estimate": f"{allocated / peaks.allocated - 1:+.1%}",
+        "Reserved": f"{peaks.reserved / 2**30:.2f} GiB",
+        "Its estimate": f"{(plan.reserved_bytes - plan.memory_bytes.context) / peaks.reserved - 1:+.1%}",
     }
-    typer.echo(f"{row} {plan.memory_bytes}", err=True)
+    typer.echo(row, err=True)
     return row
 
 
 def main(
     numbers: Annotated[list[int] | None, typer.Argument(help="Of the cases to run. Default: all.")] = None,
 ) -> None:
-    print_table([compare(CASES[number]) for number in numbers or range(len(CASES))], "torch", "megatron-core")
+    cases = [CASES[number] for number in numbers] if numbers else CASES
+    print_table([compare(case, measure(case)) for case in cases], "torch", "megatron-core")
 
 
 if __name__ == "__main__":

@@ -105,6 +105,23 @@ def test_stepping_down_goes_from_the_micro_batch_to_recomputation_and_leaves_wha
     assert Planner.of(stated).verdict(9).plan.micro_batch_size == 2
 
 
+def test_the_estimates_for_llama_on_two_cards_are_near_what_the_allocator_took():
+    training = {"sequenceLength": 1024, "globalBatchSize": 4, "microBatchSize": 1, "activationCheckpointing": "full"}
+    settings = on("llama3-8b", 2, "h100-sxm", training=training, parallelism={"tensor": 1, "keepGathered": False})
+    plan = Planner.of(job(**settings).spec).verdict().plan
+    allocated = sum(plan.memory_bytes.model_dump(exclude={"context"}).values())
+    assert 0.97 <= allocated / (65.71 * 2**30) <= 1.1
+    assert 0.97 <= (plan.reserved_bytes - plan.memory_bytes.context) / (74.07 * 2**30) <= 1.1
+
+
+def test_a_plan_with_room_to_spare_has_room_for_the_allocators_cache():
+    for memory in range(36, 80, 2):
+        settings = on("llama3-70b", 64, "h100-sxm")
+        settings["resources"]["gpu"]["memory"] = f"{memory}Gi"
+        verdict = Planner.of(job(**settings).spec).verdict()
+        assert verdict.is_close or verdict.plan.reserved_bytes < memory << 30
+
+
 def optional(*values):
     return st.sampled_from([None, None, *values])
 

@@ -11,6 +11,8 @@ from trainmaster.api.job import Metadata
 from trainmaster.api.report import ASSIGNMENT_VARIABLE
 from trainmaster.api.status import Status
 from trainmaster.api.units import amount
+from trainmaster.planning.environment import tuning_variables
+from trainmaster.planning.plan import Planner
 from trainmaster.reconcile.admission import admit_job, new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
@@ -117,3 +119,11 @@ def test_the_plan_gives_requests_and_a_stated_value_wins():
     resources = H100["resources"] | {"cpu": 3, "memory": "500Gi"}
     stated = pod(resources=resources, model={"preset": "llama3-8b"})["containers"][0]["resources"]
     assert stated["requests"] == {"cpu": 3, "memory": "500Gi", "nvidia.com/gpu": 8}
+
+
+@pytest.mark.parametrize(("parallelism", "connections"), [({"engine": "megatron", "tensor": 2}, "1"), ({}, None)])
+def test_a_pod_gets_a_layouts_variables_only_if_the_trainer_cannot_choose_another(parallelism, connections):
+    spec = job(resources={"gpu": {"perNode": 2}}, parallelism=parallelism).spec
+    variables = tuning_variables(spec, Planner.of(spec).verdict().plan)
+    assert variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+    assert "TORCH_NCCL_AVOID_RECORD_STREAMS" not in variables

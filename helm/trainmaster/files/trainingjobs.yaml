@@ -1096,6 +1096,18 @@ spec:
                     description: What is recomputed in the backward pass.
                     maxLength: 64
                     type: string
+                  compiled:
+                    type: boolean
+                    description: Whether the model is compiled.
+                  variables:
+                    maxProperties: 8
+                    propertyNames:
+                      maxLength: 64
+                    type: object
+                    description: Environment variables that this layout needs. The job's own env overrides them.
+                    additionalProperties:
+                      maxLength: 64
+                      type: string
                   why:
                     maxLength: 600
                     type: string
@@ -1165,10 +1177,18 @@ spec:
                     - context
                     type: object
                     description: The peak, by what holds it.
+                  reservedBytes:
+                    minimum: 0
+                    type: integer
+                    description: The peak with what a GPU's allocator keeps in its cache.
                   hostMemory:
                     maxLength: 64
                     type: string
                     description: Estimated need of each pod.
+                  pinnedMemory:
+                    maxLength: 64
+                    type: string
+                    description: The part of that which is pinned, for background saves.
                   checkpointSize:
                     maxLength: 64
                     type: string

@@ -43,6 +43,7 @@ class Reason(StrEnum):
     GPU_OUT_OF_MEMORY = "GpuOutOfMemory", Retry.NEVER
     HOST_OUT_OF_MEMORY = "HostOutOfMemory", Retry.NEVER
 
+    COMPILE_FAILED = "CompileFailed", Retry.NEVER
     SUSPENDED = "Suspended", Retry.FREE
     SPEC_CHANGED = "SpecChanged", Retry.FREE
     EVICTED = "Evicted", Retry.COUNTED
@@ -52,6 +53,7 @@ class Reason(StrEnum):
     GPU_FAULT = "GpuFault", Retry.COUNTED
     DOWNLOAD_FAILED = "DownloadFailed", Retry.COUNTED
     STORAGE_UNREACHABLE = "StorageUnreachable", Retry.COUNTED
+    REPLANNED = "Replanned", Retry.COUNTED
     CRASHED = "Crashed", Retry.COUNTED
     STALLED = "Stalled", Retry.COUNTED
     LOST = "Lost", Retry.COUNTED
@@ -70,8 +72,10 @@ class Reason(StrEnum):
 class Failure(Exception):
     """A fault with a name, and a message that says what to change."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(reason, message)
+    def __init__(self, reason: Reason, message: str, signature: str | None = None) -> None:
+        """`signature` identifies an error of the program's own, which no other node would cure."""
+        super().__init__(reason, message, signature)
+        self.signature = signature
         self.reason = reason
         self.message = message
 

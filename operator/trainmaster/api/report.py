@@ -57,6 +57,10 @@ class Plan(Record):
     micro_batch_size: Count = Field(description="Full-length examples per forward pass.")
     precision: Word = Field(description="Number format.")
     activation_checkpointing: Word = Field(description="What is recomputed in the backward pass.")
+    compiled: bool | None = Field(None, description="Whether the model is compiled.")
+    variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
+        None, description="Environment variables that this layout needs. The job's own env overrides them."
+    )
     why: Place | None = Field(None, description="Why this layout was chosen.")
     steps_down: Count | None = Field(None, description="How often it was made smaller because memory ran out.")
     parameters: Count | None = Field(None, description="Of the model. This and the rest need a known architecture.")
@@ -64,7 +68,9 @@ class Plan(Record):
     memory_per_gpu: Word | None = Field(None, description="Estimated peak of the fullest rank.")
     memory_available: Word | None = Field(None, description="What a rank has, if that is known.")
     memory_bytes: MemoryParts | None = Field(None, description="The peak, by what holds it.")
+    reserved_bytes: Count | None = Field(None, description="The peak with what a GPU's allocator keeps in its cache.")
     host_memory: Word | None = Field(None, description="Estimated need of each pod.")
+    pinned_memory: Word | None = Field(None, description="The part of that which is pinned, for background saves.")
     checkpoint_size: Word | None = Field(None, description="Of one checkpoint.")
     disk: Word | None = Field(None, description="The most that checkpoints and model take in the output.")
     save_time: Word | None = Field(None, description="For one checkpoint, if each node writes 500 MB/s.")
@@ -146,6 +152,7 @@ class Outcome(Record):
     message: Message
     report: Report | None = None
     node: Count | None = None  # where the fault began, which may be another pod
+    signature: Word | None = None  # of an error of the program's own
 
     @classmethod
     def of(cls, reason: Reason, message: str) -> "Outcome":

@@ -58,6 +58,8 @@ def _show(planner: Planner, plan: Plan) -> None:
         bar = "\u00b7" * start + typer.style("\u2588" * (end - start), fg=colour) + "\u00b7" * (_BAR_WIDTH - end)
         typer.echo(f"  {name:<12} {bar} {format_bytes(size):>8}")
         before += size
+    if plan.reserved_bytes:
+        typer.echo(f"Reserved     {format_bytes(plan.reserved_bytes)}, with the allocator's cache")
     if plan.estimated_time:
         typer.echo(
             f"Time         roughly {plan.estimated_time}, {plan.gpu_hours:,g} GPU-hours, if all examples are full"
@@ -68,7 +70,8 @@ def _show(planner: Planner, plan: Plan) -> None:
         verdict = "within" if plan.save_fits_grace_period else "longer than"
         grace = f"{verdict} the grace period of {spec.run_policy.grace_period}"
         typer.echo(f"Checkpoint   {plan.checkpoint_size}; at 500 MB/s a node it takes {plan.save_time}, {grace}")
-    typer.echo(f"Disk         {plan.disk} in the output\nHost memory  {plan.host_memory} for each node")
+    pinned = f", of which {plan.pinned_memory} pinned" if plan.pinned_memory else ""
+    typer.echo(f"Disk         {plan.disk} in the output\nHost memory  {plan.host_memory} for each node{pinned}")
 
 
 @app.command()

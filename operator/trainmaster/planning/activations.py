@@ -10,8 +10,11 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
     shape, spec = work.shape, work.spec
     hidden, ffn, queries = shape.hidden, shape.ffn, shape.query_width
     keeps_inputs = spec.prompt_learning is None  # a layer needs its input for its own gradient only
-    whole: float = 2 * hidden * (1 + keeps_inputs)  # what goes into the two norms, and what comes out
-    shared = 2 * (queries + shape.key_width) + ffn * (1 + shape.gated + keeps_inputs)
+    inputs: float = keeps_inputs
+    if work.precision == "fp8-mixed" and spec.compiles and not megatron:
+        inputs = 0 if spec.task == "pretrain" else 0.5  # they are cast anew, or if they had to be padded, kept in FP8
+    whole: float = 2 * hidden * (1 + inputs)  # what goes into the two norms, and what comes out
+    shared = 2 * (queries + shape.key_width) + ffn * (1 + shape.gated + inputs)
     if not spec.compiles:
         if shape.gated:  # the norms' fp32 inputs and unscaled outputs, and SiLU's output
             whole += 2 * hidden * (4 / work.number_bytes - 1 + (not spec.freezes_model))
@@ -26,7 +29,7 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
         whole += 2 * hidden * mask
     if spec.lora:
         whole += spec.lora.rank * len(work.adapted)
-        whole += sum(inputs for inputs, _ in work.adapted.values()) * (1 + mask) * (spec.lora.dropout > 0)
+        whole += sum(width for width, _ in work.adapted.values()) * (1 + mask) * (spec.lora.dropout > 0)
     return whole, shared
 
 

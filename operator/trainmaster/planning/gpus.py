@@ -16,6 +16,7 @@ class Card:
     link: float = _PCIE  # bytes a second that a collective gets between two cards of a node
     has_bf16: bool = True
     has_fp8: bool = True
+    is_blackwell: bool = False
 
 
 CARDS: dict[GpuType, Card] = {
@@ -29,8 +30,8 @@ CARDS: dict[GpuType, Card] = {
     "h100-pcie": Card(("NVIDIA-H100-PCIe",), (), 81_559, 756),
     "h100-nvl": Card(("NVIDIA-H100-NVL",), (), 95_000, 835),
     "h200": Card(("NVIDIA-H200",), ("nvidia-h200-141gb",), 143_771, 989, 330e9),
-    "b200": Card(("NVIDIA-B200",), ("nvidia-b200",), 182_000, 2250, 650e9),
-    "gb200": Card(("NVIDIA-GB200",), ("nvidia-gb200",), 188_000, 2500, 650e9),
+    "b200": Card(("NVIDIA-B200",), ("nvidia-b200",), 182_000, 2250, 650e9, is_blackwell=True),
+    "gb200": Card(("NVIDIA-GB200",), ("nvidia-gb200",), 188_000, 2500, 650e9, is_blackwell=True),
     "l40s": Card(("NVIDIA-L40S",), (), 45_776, 362),
     "l4": Card(("NVIDIA-L4",), ("nvidia-l4",), 22_888, 121),
     "a10g": Card(("NVIDIA-A10G",), (), 22_888, 70, has_fp8=False),

@@ -14,6 +14,7 @@ from trainmaster.planning.presets import PRESETS
 from trainmaster.planning.shapes import ENCODERS, Shape
 
 SPLITTABLE = ("llama", "qwen2", "gpt2", *ENCODERS)
+FP8_ALIGNMENT = 16  # of both sizes of a matrix
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,10 @@ def _indivisible(spec: Spec, layout: Layout, shape: Shape | None) -> Iterator[tu
         if math.gcd(shape.heads, shape.kv_heads, shape.ffn) % layout.tensor:
             sizes = f"{shape.heads} heads, {shape.kv_heads} key-value heads and a feed-forward size of {shape.ffn}"
             yield "tensor", f"{layout.tensor} must divide each of the model's {sizes}."
+        elif layout.engine == "megatron" and layout.tensor > 1 and spec.training.precision == "fp8-mixed":
+            widths = (shape.ffn, shape.query_width, shape.query_width + 2 * shape.key_width)
+            if any(width // layout.tensor % FP8_ALIGNMENT for width in widths):
+                yield "tensor", f"{layout.tensor} leaves matrices whose sizes FP8 cannot divide by {FP8_ALIGNMENT}."
         if shape.layers % layout.pipeline:
             yield "pipeline", f"the model's {shape.layers} layers are not divisible by {layout.pipeline}."
         elif (per_stage := shape.layers // layout.pipeline) % layout.virtual_pipeline:

@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 from trainmaster.planning.activations import block_bytes
+from trainmaster.planning.layout import Layout
 from trainmaster.planning.workload import Choice, Workload
 
-# The CUDA context with cuBLAS's workspaces, and NCCL's buffers. No trace sees these; they are allowances.
+# The CUDA context, and NCCL's buffers. They lie outside torch's allocator, and are allowances.
 _CONTEXT_BYTES = 768 << 20
 _NCCL_BYTES = 1024 << 20
+_FRAGMENTATION = 1.025  # with expandable segments
 
 
 def logits_per_chunk(compiled: bool) -> int:
@@ -40,13 +42,28 @@ def footprint(work: Workload, choice: Choice) -> Footprint:
     )
 
 
+def reserved_bytes(work: Workload, choice: Choice) -> float:
+    """What the allocator takes from the card, with the context. Given less, it frees its cache in every step."""
+    peak, layout = footprint(work, choice), choice.layout
+    shards = work.data_parallel(layout) // layout.replicate
+    if layout.engine == "megatron" or shards == 1:
+        return peak.context + _FRAGMENTATION * (peak.total - peak.context)
+    # FSDP2 gathers on one stream and reduces on another, and what a stream has freed no other can use.
+    held, passes = _Held.of(work, layout), work.passes(choice)
+    unreduced = choice.keep_gathered and passes > 1
+    computing = max(moment.total - moment.gradients * (not unreduced) for moment in _fsdp2(work, choice))
+    gathering = work.number_bytes * (held.root * (1 + 1 / shards) + held.block)
+    reducing = 4 * (held.trained + held.trained_root * (passes > 1 and not unreduced)) / shards
+    return peak.context + _FRAGMENTATION * computing + gathering + reducing
+
+
 def _head(work: Workload, tokens: float, split: int) -> tuple[float, float]:
-    """A chunk of logits with their gradient, and the head's own gradient while it is summed."""
+    """A chunk of logits, which compiled code overwrites with their gradient, and the head's own gradient."""
     size, compiled = work.number_bytes, work.spec.compiles and split == 1
     logits = tokens * work.target_share * work.shape.vocabulary / split
     chunks = math.ceil(logits / logits_per_chunk(compiled))
     copies = (work.shape.vocabulary % 64 > 0) + (0 if work.spec.freezes_model else min(chunks, 2))
-    return logits / chunks * (2 * size if compiled else 12), copies * size * work.shape.embedding / split
+    return logits / chunks * (size if compiled else 12), copies * size * work.shape.embedding / split
 
 
 def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, float]:
@@ -55,16 +72,40 @@ def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, 
     kept, everything = (block_bytes(work, layout, mode) for mode in (choice.recomputation, "none"))
     row = work.number_bytes * shape.hidden
     at_block = blocks * kept + everything - kept + 2 * work.number_bytes * shape.ffn / layout.tensor + 2 * row
+    if choice.recomputation == "full":  # each adapter's output and its gradient, beside the frozen layer's
+        at_block += 2 * work.number_bytes * sum(outputs for _, outputs in work.adapted.values())
     return tokens * (blocks * kept + 7 * row), tokens * at_block
+
+
+class _Held(NamedTuple):
+    """Parameters under FSDP2, after the tensor split and before sharding. The root is all outside the blocks."""
+
+    block: float
+    root: float
+    whole: float
+    trained_block: float
+    trained_root: float
+    trained: float
+
+    @classmethod
+    def of(cls, work: Workload, layout: Layout) -> "_Held":
+        shape, frozen = work.shape, work.spec.freezes_model
+        block = shape.block_matrices / layout.tensor + shape.block_vectors + work.block_adapter
+        root = shape.outside_blocks + work.prompt_parameters
+        trained_block, trained_root = (work.block_adapter, work.prompt_parameters) if frozen else (block, root)
+        whole, trained = shape.layers * block + root, shape.layers * trained_block + trained_root
+        return cls(block, root, whole, trained_block, trained_root, trained)
+
+
+def training_state_bytes(work: Workload, layout: Layout) -> float:
+    """What one FSDP2 rank copies to save: its fp32 weights and Adam's moments."""
+    return 12 * _Held.of(work, layout).trained * layout.replicate / work.data_parallel(layout)
 
 
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     shape, layout, size, frozen = work.shape, choice.layout, work.number_bytes, work.spec.freezes_model
     shards, passes = work.data_parallel(layout) // layout.replicate, work.passes(choice)
-    block = shape.block_matrices / layout.tensor + shape.block_vectors + work.block_adapter
-    root = shape.outside_blocks + work.prompt_parameters
-    trained_block, trained_root = (work.block_adapter, work.prompt_parameters) if frozen else (block, root)
-    whole, trained = shape.layers * block + root, shape.layers * trained_block + trained_root
+    block, root, whole, trained_block, trained_root, trained = _Held.of(work, layout)
     state = Footprint((4 * trained + size * (whole - trained)) / shards, 4 * trained / shards, 8 * trained / shards)
 
     # Before the backward pass there are only the gradients of earlier passes.
@@ -80,7 +121,7 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     in_block = in_block._replace(buffers=held_head * (not unreduced) + (4 + size) * trained_block)
     moments = [
         state._replace(gradients=earlier, gathered=size * root * (2 + 1 / shards if shards > 1 else 1)),
-        in_block._replace(activations=at_loss, logits=logits, gathered=gathered, buffers=head_gradient),
+        in_block._replace(activations=at_loss, logits=logits, gathered=gathered + travelling, buffers=head_gradient),
         in_block,
     ]
     # The embeddings' and the head's gradients are reduced together, last, through a whole fp32 copy.

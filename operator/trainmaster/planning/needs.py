@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainmaster.planning.memory import training_state_bytes
 from trainmaster.planning.workload import Choice, Workload
 
 _GPU_PROCESS_BYTES = 4 << 30  # torch with CUDA's libraries, the compiler's workers, and a spare process
@@ -14,6 +15,7 @@ class Needs:
     checkpoint_bytes: float
     disk_bytes: float
     host_bytes: float  # of each node
+    pinned_bytes: float  # of those
     save_seconds: float
 
 
@@ -27,12 +29,15 @@ def needs_of(work: Workload, choice: Choice, rank_bytes: float) -> Needs:
     export += 4 * work.trained_parameters * spec.freezes_model
     # A new checkpoint is whole before the oldest one goes.
     disk = checkpoint * (policy.keep_last + max(policy.keep_best, spec.output.export == "best") + 1) + export
-    # A save passes through host memory. Megatron first gathers each optimizer on one of its data-parallel ranks.
-    layout = choice.layout
-    nodes_that_hold_a_copy = resources.nodes / (
-        work.data_parallel(layout) if layout.engine == "megatron" else layout.replicate
-    )
-    staged = checkpoint / max(1, nodes_that_hold_a_copy) * (policy.background or layout.engine == "megatron")
+    # A save passes through host memory. FSDP2 pins its copy, and keeps it from save to save.
+    layout, staged, pinned = choice.layout, 0.0, 0.0
+    if policy.enabled and layout.engine == "megatron":
+        # All ranks share out the optimizer's tensors. The model's are written by its first replica.
+        nodes_of_a_replica = max(1, resources.nodes / work.data_parallel(layout))
+        staged = work.trained_parameters * (12 / resources.nodes + work.number_bytes / nodes_of_a_replica)
+    elif policy.enabled and policy.background:
+        staged = resources.ranks_per_node * training_state_bytes(work, layout)
+        pinned = staged if resources.gpu else 0.0
     processes = resources.ranks_per_node * _GPU_PROCESS_BYTES if resources.gpu else rank_bytes
     host = processes + staged + min(export, _EXPORT_FILE_BYTES)
-    return Needs(checkpoint, disk, host, checkpoint / resources.nodes / WRITE_BYTES_PER_SECOND)
+    return Needs(checkpoint, disk, host, pinned, checkpoint / resources.nodes / WRITE_BYTES_PER_SECOND)

@@ -7,9 +7,10 @@ from trainmaster.api.recipe import Precision
 from trainmaster.api.report import MemoryParts, Plan
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount, format_bytes, format_duration, seconds
+from trainmaster.planning.environment import layout_variables
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.layout import check_layout, stated_layout
-from trainmaster.planning.memory import footprint
+from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
 from trainmaster.planning.search import RECOMPUTATIONS, fastest_first, plain_choice, working_layouts
 from trainmaster.planning.shapes import Shape, expected_shape
@@ -19,6 +20,7 @@ from trainmaster.planning.workload import Choice, Workload
 
 DEFAULT_SEQUENCE_LENGTH = 2048
 _COMFORTABLE = 0.92  # of the memory; the rest is for the allocator's waste and the estimate's error
+_RESERVABLE = 0.97  # of the memory, since that estimate has the waste in it
 _LEAST_TRUE = 0.9  # of an estimate, which may be a tenth too high
 
 
@@ -46,6 +48,10 @@ class Planner:
         """For a run that has checkpoints, which only the engine that wrote them can read."""
         kept: tuple[Engine, ...] = ("megatron",) if engine == "megatron" else ("fsdp2",)
         return replace(self, hardware=replace(self.hardware, engines=kept))
+
+    def uncompiled(self) -> "Planner":
+        training = self.spec.training.model_copy(update={"compile": False})
+        return replace(self, spec=self.spec.model_copy(update={"training": training}))
 
     @property
     def length(self) -> int:
@@ -98,7 +104,7 @@ class Planner:
         totals = []
         for number, choice in enumerate(choices):
             totals.append(footprint(work, choice).total)
-            if totals[-1] > _COMFORTABLE * capacity:
+            if self._is_close(work, choice, totals[-1]):
                 continue
             if len(choices) == 1:
                 return choice, "The spec leaves nothing to choose."
@@ -110,6 +116,13 @@ class Planner:
         least = choices[totals.index(min(totals))]
         return least, f"Of {len(choices)} ways to run it none has room to spare, and this one takes the least memory."
 
+    def _is_close(self, work: Workload, choice: Choice, allocated: float) -> bool:
+        if (capacity := self.hardware.memory) is None:
+            return False
+        if allocated > _COMFORTABLE * capacity:
+            return True
+        return self.spec.resources.gpu is not None and reserved_bytes(work, choice) > _RESERVABLE * capacity
+
     def _plan(self, choice: Choice, why: str) -> Plan:
         resources = self.spec.resources
         return Plan(
@@ -120,6 +133,8 @@ class Planner:
             micro_batch_size=choice.micro_batch_size,
             precision=self._precision,
             activation_checkpointing=choice.recomputation,
+            compiled=self.spec.compiles,
+            variables=(layout_variables(choice.layout, self.hardware.card) or None) if resources.gpu else None,
             why=why,
         )
 
@@ -131,6 +146,8 @@ class Planner:
         plan.memory_available = format_bytes(capacity) if capacity else None
         plan.memory_bytes = MemoryParts(**{name: min(round(size), 2**62) for name, size in memory._asdict().items()})
         plan.host_memory, plan.disk = format_bytes(needs.host_bytes), format_bytes(needs.disk_bytes)
+        plan.reserved_bytes = min(round(reserved_bytes(work, choice)), 2**62) if spec.resources.gpu else None
+        plan.pinned_memory = format_bytes(needs.pinned_bytes) if needs.pinned_bytes else None
         if spec.checkpoints.enabled:
             plan.checkpoint_size, plan.save_time = (
                 format_bytes(needs.checkpoint_bytes),
@@ -150,7 +167,7 @@ class Planner:
                 f"Each pod may need {plan.host_memory} of host memory. Raise resources.memory, or set "
                 "checkpoints.background to false."
             )
-        is_close = capacity is not None and memory.total > _COMFORTABLE * capacity
+        is_close = self._is_close(work, choice, memory.total)
         fits = capacity is None or _LEAST_TRUE * memory.total <= capacity
         if is_close and fits:
             warnings.append(f"Memory is tight: {shortage(plan, self.hardware)} It may run out; more GPUs would help.")
@@ -158,7 +175,8 @@ class Planner:
 
 
 def shortage(plan: Plan, hardware: Hardware) -> str:
-    return f"a rank needs about {plan.memory_per_gpu}, and {hardware.name} has {plan.memory_available}."
+    cached = f" ({format_bytes(plan.reserved_bytes)} with the allocator's cache)" if plan.reserved_bytes else ""
+    return f"a rank needs about {plan.memory_per_gpu}{cached}, and {hardware.name} has {plan.memory_available}."
 
 
 def _passes(choice: Choice) -> str:

@@ -1,0 +1,72 @@
+"""One rank of a job of any size, alone on one card. Its peers are torch's fake process group."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from trainmaster.api.report import Plan
+from trainmaster.api.spec import Spec
+from trainmaster_trainer.adapters.lora import LoraAdapter
+from trainmaster_trainer.adapters.prompts import PromptAdapter
+from trainmaster_trainer.data.examples import Draw
+from trainmaster_trainer.engines.base import EngineInputs
+from trainmaster_trainer.engines.choice import engine_for
+from trainmaster_trainer.engines.fsdp2 import engine as fsdp2
+from trainmaster_trainer.models.description import describe_model
+from trainmaster_trainer.tasks.pretraining import CausalSequences, MockTokens, Pretraining
+
+_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Peaks:
+    allocated: int
+    reserved: int
+
+
+def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
+    world: Any = SimpleNamespace(rank=rank, size=spec.resources.ranks, device=torch.device("cuda", 0), on_gpu=True)
+    model, adapter = describe_model(spec, None, None), None
+    if spec.lora:
+        adapter = LoraAdapter(spec.lora, 0, model, None)
+    elif spec.prompt_learning:
+        adapter = PromptAdapter(spec.prompt_learning, 0, model, SimpleNamespace(public_name="", revision=None), None)
+
+    def trust_the_fast_paths(objective: Any, *_: object) -> None:
+        objective.use_packed_attention(True)
+
+    new_group = dist.new_group
+    with (
+        mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
+        mock.patch.object(dist, "new_group", lambda ranks=None, **_: new_group(ranks)),  # and so would gloo
+        mock.patch("torch.empty_like", torch.zeros_like),
+    ):
+        return engine_for(plan, world)(EngineInputs(spec, plan, model, world, adapter, None, None, print))
+
+
+def _draws(spec: Spec, step: int) -> list[Draw]:
+    """As long as they may be, with every token a target. In fine-tuning no two steps have the same shapes."""
+    model = describe_model(spec, None, None)
+    if spec.task == "pretrain":
+        dataset = Pretraining(
+            spec.model_copy(update={"data": spec.data.model_copy(update={"mock": True})}), model
+        ).mock()
+    else:
+        dataset = CausalSequences(MockTokens(1 << 40, model.text_config.vocab_size), model.sequence_length - step)
+    return [Draw(dataset, index) for index in range(spec.training.global_batch_size)]
+
+
+def peaks(spec: Spec, plan: Plan, rank: int) -> Peaks:
+    """By torch's allocator, from the building of the model through the first steps."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=spec.resources.ranks)
+    with mock.patch.object(torch.cuda, "device_count", lambda: 1):
+        torch.cuda.set_device(0)
+        engine = _engine(spec, plan, rank)
+    for step in range(1, _STEPS + 1):
+        engine.step(engine.batching.share(_draws(spec, step)), 1e-4, 0)
+    return Peaks(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
