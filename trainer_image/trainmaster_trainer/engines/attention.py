@@ -6,30 +6,37 @@ cache is on or a mask is passed. Here the boundaries are handed in, and no mask 
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 PACKED_ATTENTION = "trainmaster_packed"
+# Kernels that take the boundaries of a pack. The memory-efficient one is slower, but runs in fp32 and on a T4.
+VarlenKernel = Literal["flash", "efficient"]
+
+
+def varlen_kernel(device: torch.device, dtype: torch.dtype) -> VarlenKernel | None:
+    if device.type != "cuda":
+        return None
+    return "flash" if dtype != torch.float32 and torch.cuda.get_device_properties(device).major >= 8 else "efficient"
 
 
 @dataclass(frozen=True)
 class Pack:
     lengths: tuple[int, ...]
-    equal_length: int | None  # set if all examples are this long
-    boundaries: torch.Tensor | None  # set if the variable-length kernel can be used
-    longest: int
+    limit: int  # the sequence length
+    is_even: bool  # all examples are that long
+    kernel: VarlenKernel | None
+    boundaries: torch.Tensor
+    longest: torch.Tensor  # empty. Its first size is the value: a compiled block would specialize on a number
 
     @classmethod
-    def of(cls, lengths: tuple[int, ...], sequence_length: int, device: torch.device, has_flash: bool) -> "Pack":
-        """Compiled blocks specialize on these fields, so they take few values: `longest` is a bound, not the truth."""
-        if all(length == sequence_length for length in lengths):
-            return cls(lengths, sequence_length, None, sequence_length)
-        ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-        return cls(lengths, None, ends.to(device, non_blocking=True) if has_flash else None, sequence_length)
+    def of(cls, lengths: tuple[int, ...], limit: int, device: torch.device, kernel: VarlenKernel | None) -> "Pack":
+        ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        longest = torch.empty(max(2, *lengths), 0, device=device)
+        return cls(lengths, limit, all(length == limit for length in lengths), kernel, ends, longest)
 
 
 def _dense(
@@ -38,9 +45,9 @@ def _dense(
     length, mask = query.shape[2], None
     if window and length > window:
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    if query.is_cuda and key.shape[1] != query.shape[1] and (mask is not None or not _flash_takes(query)):
+    if query.is_cuda and (mask is not None or varlen_kernel(query.device, query.dtype) != "flash"):
         # Only the flash kernels take grouped keys; the fallback would hold the whole score matrix.
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+        key, value = _ungrouped(query, key, value)
     grouped = key.shape[1] != query.shape[1]
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal and mask is None, enable_gqa=grouped, **options
@@ -48,8 +55,9 @@ def _dense(
     return output.transpose(1, 2)
 
 
-def _flash_takes(query: torch.Tensor) -> bool:
-    return query.dtype != torch.float32 and torch.cuda.get_device_properties(query.device).major >= 8
+def _ungrouped(query: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    groups = query.shape[1] // tensors[0].shape[1]
+    return [tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in tensors]
 
 
 @torch.compiler.disable
@@ -74,26 +82,27 @@ def attend(
     options = {"dropout_p": dropout, "scale": scale}
     if pack is None:
         return _dense(query, key, value, causal, window, **options)
-    if pack.equal_length:
-        rows = [tensor[0].unflatten(1, (-1, pack.equal_length)).transpose(0, 1) for tensor in (query, key, value)]
+    if pack.is_even:
+        rows = [tensor[0].unflatten(1, (-1, pack.limit)).transpose(0, 1) for tensor in (query, key, value)]
         return _dense(rows[0], rows[1], rows[2], causal, window, **options).flatten(0, 1)[None]
-    head_size = query.shape[-1]
-    if pack.boundaries is None or dropout or head_size != value.shape[-1] or head_size % 8 or head_size > 256:
-        return _one_by_one(query, key, value, pack, causal, window, **options)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        pack.boundaries,
-        pack.boundaries,
-        pack.longest,
-        pack.longest,
-        scale=scale,
-        window_size=(window - 1 if window else -1, 0 if causal else -1),
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
-    return cast(torch.Tensor, output)[None]
+    window = window if window and window < pack.limit else None
+    head_size, longest = query.shape[-1], pack.longest.shape[0]
+    sizes = (pack.boundaries, pack.boundaries, longest, longest)
+    fits = head_size == value.shape[-1] and head_size % 8 == 0
+    if pack.kernel == "flash" and fits and head_size <= 256:
+        # torch's varlen_attn calls this too, but has no dropout, takes grouped keys only in later releases, and may
+        # choose cuDNN, which compiles a kernel for each new shape.
+        tokens_first = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        sides = {"window_size_left": window - 1, "window_size_right": 0 if causal else -1} if window else {}
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(*tokens_first, *sizes, dropout, causal, False, scale=scale, **sides)[0][None]
+    # In some releases of torch this kernel's backward pass forgets the window. Its dropout is for whole batches.
+    if pack.kernel == "efficient" and fits and not (window or dropout):
+        # Its gradients are contiguous, and the compiler expects them laid out as the inputs were.
+        tokens_first = (tensor.transpose(1, 2).contiguous() for tensor in (query, *_ungrouped(query, key, value)))
+        efficient = torch.ops.aten._efficient_attention_forward
+        return efficient(*tokens_first, None, *sizes, 0.0, int(causal), True, scale=scale)[0]
+    return _one_by_one(query, key, value, pack, causal, window, **options)
 
 
 def _packed_attention(

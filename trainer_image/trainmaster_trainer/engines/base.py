@@ -10,6 +10,7 @@ from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.data.batches import Batching, Share
+from trainmaster_trainer.engines.attention import VarlenKernel, varlen_kernel
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import FirstWeights
 from trainmaster_trainer.storage import Place
@@ -40,7 +41,7 @@ class EngineInputs:
 
     @property
     def compiled(self) -> bool:
-        return self.spec.compiles
+        return bool(self.plan.compiled)
 
     @property
     def shapes_vary(self) -> bool:
@@ -48,8 +49,8 @@ class EngineInputs:
         return self.spec.task != "pretrain" or self.model.is_encoder
 
     @property
-    def has_flash(self) -> bool:
-        return self.world.on_gpu and self.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8
+    def kernel(self) -> VarlenKernel | None:
+        return varlen_kernel(self.world.device, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -79,17 +79,22 @@ class _ChunkedLoss(torch.autograd.Function):
         )
 
 
-def _for_any_count(chunk_loss: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+def _for_any_count(
+    compiled: Callable[..., torch.Tensor], plain: Callable[..., torch.Tensor], *tensors: torch.Tensor
+) -> torch.Tensor:
+    if len(tensors[0]) < 2:  # the compiler would make a graph each for no target and for one
+        return plain(*tensors)
     for rows in tensors[:2]:
         torch._dynamo.maybe_mark_dynamic(rows, 0)
-    return chunk_loss(*tensors)
+    return compiled(*tensors)
 
 
 class ChunkedLoss:
     def __init__(self, chunk_loss: Callable[..., torch.Tensor], compiled: bool = False, dynamic: bool = True) -> None:
         """`dynamic`: whether the number of targets differs from pass to pass."""
-        chunk_loss = torch.compile(chunk_loss) if compiled else chunk_loss
-        self._chunk_loss = partial(_for_any_count, chunk_loss) if compiled and dynamic else chunk_loss
+        self._chunk_loss = torch.compile(chunk_loss) if compiled else chunk_loss
+        if compiled and dynamic:
+            self._chunk_loss = partial(_for_any_count, self._chunk_loss, chunk_loss)
         self._logits = logits_per_chunk(compiled)
 
     def __call__(

@@ -4,6 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
+
 from trainmaster_trainer.data.batches import Share
 from trainmaster_trainer.engines.base import EngineInputs, StepResult
 from trainmaster_trainer.engines.scaling import LossScale
@@ -15,6 +17,9 @@ class SteppingEngine(ABC):
         self.before_update: Callable[[], None] = lambda: None
         self._clip = inputs.spec.optimizer.gradient_clip
         self._scale = LossScale.for_precision(inputs.plan.precision, inputs.spec.training.loss_scale)
+        if inputs.spec.task != "pretrain":
+            # Examples differ in length, and cuDNN's attention compiles a kernel for each new shape.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     @abstractmethod
     def _accumulate(self, share: Share, factors: dict[str, float], seed: int) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """One optimizer step of a Hugging Face model under FSDP2."""
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -20,13 +21,15 @@ from trainmaster_trainer import liveness
 from trainmaster_trainer.data.batches import Batching, Share
 from trainmaster_trainer.data.order import derive_seed
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
+from trainmaster_trainer.engines.fsdp2.compiling import Blocks
 from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
 from trainmaster_trainer.engines.fsdp2.objective import Objective
 from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
 from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths
-from trainmaster_trainer.engines.fsdp2.sharding import recompute_and_compile, shard
+from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
+from trainmaster_trainer.engines.head import ChunkedLoss
 from trainmaster_trainer.engines.stepping import SteppingEngine
 from trainmaster_trainer.models.weights import tied_groups
 from trainmaster_trainer.storage import Place
@@ -42,20 +45,19 @@ class Fsdp2Engine(SteppingEngine):
         build_buffers(self._model, world.device)
         self._adapter = inputs.adapter
         self._has_dropout = inputs.spec.prompt_learning is None  # prompts are for the model as it will be used
+        if plan.tensor > 1:
+            split_tensors(self._model, mesh["tensor"])
         probing: Any = contextlib.nullcontext()
         if plan.precision == "fp8-mixed":
             from trainmaster_trainer.engines.fsdp2 import float8  # torchao takes a while to import
 
-            float8.convert_blocks(self._model, emulate=not world.on_gpu)
-            probing = float8.without_float8(self._model)
+            probing = float8.without_float8(float8.convert_blocks(self._model, not world.on_gpu, inputs.warn))
         if self._adapter:
             # Weights that never change need no fp32 master.
             for parameter in self._model.parameters():
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
             self._adapter.attach(self._model)
-        if plan.tensor > 1:
-            split_tensors(self._model, mesh["tensor"])
-        self._objective: Any = Objective(self._model, length, inputs.has_flash)
+        self._objective: Any = Objective(self._model, length, inputs.kernel)
         self._keep_gathered = plan.keep_gathered
         data_mesh = mesh["replicate", "shard"] if plan.replicate > 1 else mesh["shard"]
         shard(self._objective, data_mesh, inputs.dtype, plan.keep_gathered)
@@ -68,7 +70,10 @@ class Fsdp2Engine(SteppingEngine):
             self.load(inputs.checkpoint)
         with probing:
             packed = self._choose_fast_paths(inputs)
-        recompute_and_compile(self._objective, plan.activation_checkpointing, inputs.compiled, inputs.shapes_vary)
+        compiled, dynamic = inputs.compiled, inputs.shapes_vary
+        self._blocks = Blocks(find_blocks(self._model), plan.activation_checkpointing, compiled, dynamic, packed)
+        self._objective.token_loss = ChunkedLoss(self._objective.head.loss, compiled, dynamic)
+        self._warn = functools.cache(inputs.warn)  # each text once
         self.batching = Batching(
             world.rank // plan.tensor, plan.data_parallel, plan.micro_batch_size, length, packed, pinned=world.on_gpu
         )
@@ -117,6 +122,8 @@ class Fsdp2Engine(SteppingEngine):
         sums = torch.stack([total / self._world.size, self._optimizer.squared_gradient_norm()])
         dist.all_reduce(sums)
         global_loss, squared_norm = sums.tolist()
+        if shortfall := self._blocks.shortfall(self._world.on_gpu):
+            self._warn(shortfall)
         return global_loss, math.sqrt(squared_norm)
 
     def _update(self, learning_rate: float, gradient_factor: float) -> None:

@@ -1,46 +1,66 @@
 """FP8 matrix products in the blocks, through torchao. Each tensor is scaled by its present maximum."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.float8.float8_linear import Float8Linear
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+from torchao.float8 import Float8LinearConfig
+from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.planning.layout import FP8_ALIGNMENT
 from trainmaster_trainer.engines.fsdp2.sharding import find_blocks
 
-_ALIGNMENT = 16
+
+def _is_aligned(layer: torch.nn.Linear) -> bool:
+    """What counts is the shard that this rank multiplies by."""
+    weight = layer.weight.to_local() if isinstance(layer.weight, DTensor) else layer.weight
+    return not any(size % FP8_ALIGNMENT for size in weight.shape)
 
 
-def _layers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, Float8Linear)]
-
-
-def convert_blocks(model: Any, emulate: bool) -> None:
+def _product(settings: tuple[Any, Any], hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     # A pack has any number of tokens, and that is the inner size of the weight's gradient.
-    config = Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
-    for block in find_blocks(model):
-        convert_to_float8_training(
-            block,
-            config=config,
-            module_filter_fn=lambda layer, _: not (layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT),
-        )
-    if not _layers(model):
-        raise Failure(
-            Reason.INVALID_SPEC,
-            f"spec.training.precision: fp8-mixed needs linear layers whose sizes are divisible by {_ALIGNMENT}, "
-            "and this model has none. Use bf16-mixed.",
-        )
+    rows = hidden.flatten(0, -2)
+    padded = F.pad(rows, (0, 0, 0, -len(rows) % FP8_ALIGNMENT))
+    output = matmul_with_hp_or_float8_args.apply(padded, weight.t(), *settings)
+    return output[: len(rows)].unflatten(0, hidden.shape[:-1])
+
+
+def _linear(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    output = layer.product(hidden, layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+def convert_blocks(model: Any, emulate: bool, warn: Callable[[str], None]) -> list[Any]:
+    """Comes after the tensor split. Returns the layers that it has converted."""
+    linear: list[Any] = [
+        layer for block in find_blocks(model) for layer in block.modules() if type(layer) is torch.nn.Linear
+    ]
+    aligned = list(filter(_is_aligned, linear))
+    need = f"fp8-mixed needs linear layers whose sizes, after any tensor split, are divisible by {FP8_ALIGNMENT}"
+    if not aligned:
+        raise Failure(Reason.INVALID_SPEC, f"spec.training.precision: {need}, and this model has none. Use bf16-mixed.")
+    if len(aligned) < len(linear):
+        warn(f"{len(linear) - len(aligned)} of {len(linear)} layers stay in bf16: {need}.")
+    config = Float8LinearConfig(emulate=emulate)
+    product = partial(_product, (Float8Linear(1, 1, device="meta", config=config).linear_mm_config, config))
+    for layer in aligned:
+        if not hasattr(layer, "product"):  # a split layer already calls it
+            layer.forward = partial(_linear, layer)
+        layer.product = product
+    return aligned
 
 
 @contextmanager
-def without_float8(model: Any) -> Iterator[None]:
+def without_float8(layers: list[Any]) -> Iterator[None]:
     """For the probe. A pack's examples share their scales, which it would take for a leak."""
-    for layer in _layers(model):
-        layer.forward = partial(torch.nn.Linear.forward, layer)
+    product = layers[0].product
+    for layer in layers:
+        layer.product = F.linear
     yield
-    for layer in _layers(model):
-        del layer.forward
+    for layer in layers:
+        layer.product = product

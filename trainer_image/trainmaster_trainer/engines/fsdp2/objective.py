@@ -4,17 +4,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import masking_utils
 
 from trainmaster.planning.shapes import ENCODERS
 from trainmaster_trainer.adapters.base import PROMPTS
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.examples import ORDER_LOSS, TOKEN_LOSS
-from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack
+from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, VarlenKernel
 from trainmaster_trainer.engines.head import ChunkedLoss, Head
+
+# transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
+masking_utils.find_packed_sequence_indices = lambda _: None
 
 
 class Objective(torch.nn.Module):
-    def __init__(self, model: Any, sequence_length: int, has_flash: bool) -> None:
+    def __init__(self, model: Any, sequence_length: int, kernel: VarlenKernel | None) -> None:
         super().__init__()
         self.model = model
         self.head = Head.of(model.config.get_text_config(), model.get_output_embeddings())
@@ -22,7 +26,7 @@ class Objective(torch.nn.Module):
         self.use_own_head = isinstance(model.get_output_embeddings(), torch.nn.Linear)
         self._plain_attention = model.config._attn_implementation
         self._sequence_length = sequence_length
-        self._has_flash = has_flash
+        self._kernel = kernel
         self._is_encoder = model.config.model_type in ENCODERS
         self._has_sentence_head = model.config.model_type == "bert"
 
@@ -65,7 +69,7 @@ class Objective(torch.nn.Module):
             inputs = {"inputs_embeds": prompts(batch.tokens, self.model.get_input_embeddings())}
         inputs |= {"token_type_ids": batch.token_types} if self._is_encoder else {"use_cache": False}
         if batch.packed:
-            pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._has_flash)
+            pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
             inputs |= {"position_ids": batch.positions, "pack": pack}
         elif self._is_encoder and len(set(batch.lengths)) > 1:
             # Padding is on the right, so causal models need no mask for it.

@@ -1,21 +1,38 @@
 """A copy of the training state in host memory. torch's own stager fails on shards that lie within a larger storage."""
 
 import contextlib
+import itertools
+import mmap
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+_ALIGNMENT = 256
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _buffer_for(tensor: torch.Tensor) -> torch.Tensor:
-    own = _local(tensor)
-    buffer = torch.empty(own.shape, dtype=own.dtype, pin_memory=own.is_cuda)
-    return DTensor(buffer, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else buffer
+def _buffers_for(state: dict[str, Any], pinned: bool) -> dict[str, Any]:
+    """Cut from one block of the exact size. torch's pinned allocator would round each up to a power of two."""
+    tensors, structure = tree_flatten(state)
+    starts = [0, *itertools.accumulate(_ALIGNMENT * (_local(each).nbytes // _ALIGNMENT + 1) for each in tensors)]
+    block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
+    if pinned:
+        address = torch.frombuffer(block, dtype=torch.uint8).data_ptr()
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, len(block), 0)))
+
+    def buffer_for(tensor: torch.Tensor, start: int) -> torch.Tensor:
+        own = _local(tensor)
+        # A storage of its own, or the writer would copy it once more.
+        buffer = torch.frombuffer(block, dtype=own.dtype, count=own.numel(), offset=start) if own.numel() else own.cpu()
+        buffer = buffer.view(own.shape)
+        return DTensor(buffer, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else buffer
+
+    return tree_unflatten(map(buffer_for, tensors, starts), structure)
 
 
 class HostCopy:
@@ -27,7 +44,7 @@ class HostCopy:
 
     @torch.no_grad()
     def of(self, state: dict[str, Any]) -> dict[str, Any]:
-        self._buffers = self._buffers or tree_map(_buffer_for, state)
+        self._buffers = self._buffers or _buffers_for(state, pinned=self._stream is not None)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             for buffer, tensor in zip(tree_leaves(self._buffers), tree_leaves(state), strict=True):
                 _local(buffer).copy_(_local(tensor), non_blocking=True)

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 _COLUMNS = re.compile(r"\.(q_proj|k_proj|v_proj|gate_proj|up_proj|query|key|value|intermediate\.dense|c_fc|c_attn)$")
 _ROWS = re.compile(r"\.(o_proj|down_proj|output\.dense|c_proj)$")
@@ -16,26 +16,37 @@ _SIZES = ("split_size", "all_head_size", "num_attention_heads", "num_heads")
 
 
 def split_tensors(model: Any, mesh: DeviceMesh) -> None:
+    """Layers compute on their plain local shards. torch's own parallel styles cannot be compiled for any length."""
+    owners = set()
     for name, module in list(model.named_modules()):
         for size in _SIZES:
             if size in vars(module):
                 setattr(module, size, getattr(module, size) // mesh.size())
-        by_columns = bool(_COLUMNS.search(name))
-        if not by_columns and not _ROWS.search(name):
-            continue
-        if isinstance(module, torch.nn.Linear):
-            parallelize_module(module, mesh, ColwiseParallel() if by_columns else RowwiseParallel(), src_data_rank=None)
-        else:
-            _split_transposed(module, mesh, by_columns, fused=name.endswith("c_attn"))
+        if _COLUMNS.search(name):
+            _split(module, mesh, by_columns=True)
+            module.forward = partial(_columns, module, mesh, name.endswith("c_attn"))
+            owners.add(model.get_submodule(name.rpartition(".")[0]))
+        elif _ROWS.search(name):
+            _split(module, mesh, by_columns=False)
+            module.forward = partial(_rows, module, mesh)
+    for owner in owners:
+        owner.forward = partial(_with_shared_input, owner, mesh)
 
 
-def _split_transposed(layer: Any, mesh: DeviceMesh, by_columns: bool, fused: bool) -> None:
-    """GPT-2's Conv1D, whose weight is stored as (in, out)."""
-    placements = {"weight": Shard(1), "bias": Shard(0)} if by_columns else {"weight": Shard(0), "bias": Replicate()}
+def _split(layer: Any, mesh: DeviceMesh, by_columns: bool) -> None:
+    is_linear = isinstance(layer, torch.nn.Linear)  # or else GPT-2's Conv1D, whose weight is stored as (in, out)
+    placements = {"weight": Shard(0 if by_columns == is_linear else 1), "bias": Shard(0) if by_columns else Replicate()}
     for name, placement in placements.items():
-        split = distribute_tensor(getattr(layer, name), mesh, [placement], src_data_rank=None)
-        setattr(layer, name, torch.nn.Parameter(split))
-    layer.forward = partial(_columns, layer, mesh, fused) if by_columns else partial(_rows, layer, mesh)
+        if (whole := getattr(layer, name)) is not None:
+            setattr(layer, name, torch.nn.Parameter(distribute_tensor(whole, mesh, [placement], src_data_rank=None)))
+    layer.product = F.linear if is_linear else torch.matmul  # FP8 replaces it
+
+
+def _with_shared_input(owner: Any, mesh: DeviceMesh, hidden_states: torch.Tensor, *others: Any, **named: Any) -> Any:
+    """The ranks' gradients of the input are summed once, for all the layers that read it."""
+    shared = DTensor.from_local(hidden_states, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    # The compiler tells bound methods apart by identity, and would make a graph for each block.
+    return type(owner).forward(owner, shared, *others, **named)
 
 
 def _columns(layer: Any, mesh: DeviceMesh, fused: bool, hidden: torch.Tensor) -> torch.Tensor:
@@ -46,9 +57,10 @@ def _columns(layer: Any, mesh: DeviceMesh, fused: bool, hidden: torch.Tensor) ->
         whole = tensor.full_tensor(grad_placements=[Partial()])
         return whole.unflatten(-1, (3, mesh.size(), -1))[..., mesh.get_local_rank(), :].flatten(-2)
 
-    shared = DTensor.from_local(hidden, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-    return shared @ own(layer.weight) + own(layer.bias)
+    output = layer.product(hidden, own(layer.weight))
+    return output if layer.bias is None else output + own(layer.bias)
 
 
 def _rows(layer: Any, mesh: DeviceMesh, hidden: torch.Tensor) -> torch.Tensor:
-    return DTensor.from_local(hidden @ layer.weight.to_local(), mesh, [Partial()]).full_tensor() + layer.bias.to_local()
+    output = DTensor.from_local(layer.product(hidden, layer.weight.to_local()), mesh, [Partial()]).full_tensor()
+    return output if layer.bias is None else output + layer.bias.to_local()

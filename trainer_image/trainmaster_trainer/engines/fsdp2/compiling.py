@@ -1,0 +1,79 @@
+"""Applies recomputation and compilation to a model's blocks, and notices when the compiler passes one over."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from trainmaster_trainer.engines.attention import Pack
+
+_aten = torch.ops.aten
+_KEPT_WHEN_SELECTIVE = [
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten._scaled_mm.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+    _aten._flash_attention_forward.default,
+    _aten._efficient_attention_forward.default,
+]
+
+
+def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: Any, **named: Any) -> Any:
+    """Leaves only the counts of tokens and examples open. With every size open, compiling takes minutes longer."""
+    for value in tree_leaves((hidden, others, named)):
+        if isinstance(value, Pack):
+            torch._dynamo.maybe_mark_dynamic(value.boundaries, 0)
+            torch._dynamo.maybe_mark_dynamic(value.longest, 0)
+        elif isinstance(value, torch.Tensor) and value.shape[1:2] == hidden.shape[1:2]:
+            torch._dynamo.maybe_mark_dynamic(value, [1] if packed else [0, 1])
+    return forward(hidden, *others, **named)
+
+
+def _noting_if_eager(eager: set[int], number: int, forward: Any, *arguments: Any, **named: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        eager.add(number)
+    return forward(*arguments, **named)
+
+
+def _recomputed(forward: Any, mode: str) -> Any:
+    if mode == "selective":
+        contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE)
+        return partial(checkpoint, forward, use_reentrant=False, context_fn=contexts)
+    return partial(checkpoint, forward, use_reentrant=False) if mode == "full" else forward
+
+
+class Blocks:
+    """Wraps each `forward`, which leaves FSDP's hooks outside. All blocks, and all sizes of pack, share one graph."""
+
+    def __init__(
+        self, blocks: list[torch.nn.Module], recomputation: str, compiled: bool, dynamic: bool, packed: bool
+    ) -> None:
+        self._count, self._eager, self._compiled = len(blocks), set[int](), compiled
+        # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
+        # alone for that, though the backward pass has no need of it.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        for number, block in enumerate(blocks):
+            if not compiled:
+                block.forward = _recomputed(block.forward, recomputation)
+                continue
+            forward: Any = partial(_noting_if_eager, self._eager, number, block.forward)
+            forward = torch.compile(_recomputed(forward, recomputation))
+            block.forward = partial(_for_any_length, forward, packed) if dynamic else forward
+
+    def shortfall(self, on_gpu: bool) -> str | None:
+        """What has run so far with less compilation than was planned."""
+        if self._eager:
+            what = f"{len(self._eager)} of the model's {self._count} blocks ran uncompiled"
+        elif self._compiled and on_gpu and counters["graph_break"]:  # on a CPU, attention is meant to lie outside
+            what = "The model's blocks are compiled in pieces"
+        else:
+            return None
+        cause = "".join(f" ({text.strip().splitlines()[0][:120]})" for text in list(counters["graph_break"])[:1])
+        advice = "TORCH_LOGS=graph_breaks,recompiles in env shows why."
+        return f"{what}{cause}, which is slower and takes more memory. {advice}"
