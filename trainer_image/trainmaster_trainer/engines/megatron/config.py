@@ -92,6 +92,7 @@ def transformer_config(inputs: EngineInputs, has_engine: bool) -> TransformerCon
         # Batched sends cannot tell the two neighbours apart when an interleaved pipeline has two stages.
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
+        batch_p2p_sync=False,  # it would wait for the GPU after each send, to spare old releases of torch a race
         params_dtype=inputs.dtype,
         pipeline_dtype=inputs.dtype,
         bf16=inputs.dtype == torch.bfloat16,

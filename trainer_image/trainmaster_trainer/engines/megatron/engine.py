@@ -1,5 +1,6 @@
 """One optimizer step through Megatron's schedules."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from trainmaster_trainer.engines.megatron.conversion import Converter
 from trainmaster_trainer.engines.megatron.cpu import redirect_cuda_to_cpu
 from trainmaster_trainer.engines.megatron.feeding import Feed, Feeder
 from trainmaster_trainer.engines.megatron.models import Terms, build_stage
-from trainmaster_trainer.engines.megatron.optimizer import SHARDING, DistributedAdamW
+from trainmaster_trainer.engines.megatron.optimizer import DistributedAdamW
 from trainmaster_trainer.engines.megatron.saving import pending_save, use_a_plain_results_queue
 from trainmaster_trainer.engines.stepping import SteppingEngine
 from trainmaster_trainer.storage import Place
@@ -86,7 +87,7 @@ class MegatronEngine(SteppingEngine):
             context_rank=parallel_state.get_context_parallel_rank(),
             context_size=plan.context,
             device=inputs.world.device,
-            has_flash=inputs.has_flash,
+            kernel=inputs.kernel,
         )
 
     def _data_parallel(self, config: Any) -> list[Any]:
@@ -97,7 +98,8 @@ class MegatronEngine(SteppingEngine):
             DistributedDataParallel(config, settings, stage, disable_bucketing=number > 0)
             for number, stage in enumerate(self._stages)
         ]
-        config.finalize_model_grads_func = finalize_model_grads
+        # Given a count of tokens, it would wait for the GPU to divide by it. The loss brings its own factor.
+        config.finalize_model_grads_func = lambda model, _, **options: finalize_model_grads(model, None, **options)
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
         return chunks
 
@@ -119,7 +121,6 @@ class MegatronEngine(SteppingEngine):
             liveness.tick()
             result = chunk(next(remaining), factors)
             terms = result if isinstance(result, dict) else {}
-            # A count of zero tokens keeps Megatron from dividing the gradients by it.
             report = (torch.zeros((), dtype=torch.int), {name: term.detach() for name, term in terms.items()})
             return torch.stack(list(terms.values())).sum() if terms else result, lambda loss: (loss, *report)
 
@@ -136,11 +137,13 @@ class MegatronEngine(SteppingEngine):
                 forward_only=not training,
             )
 
-    def _sums(self, results: list[Terms], names: list[str]) -> list[float]:
-        sums = torch.zeros(len(names), dtype=torch.float64, device=self._world.device)
+    def _sums(self, results: list[Terms], names: list[str], extra: torch.Tensor | float = 0.0) -> list[float]:
+        """Over all ranks: of each term, and last of `extra`."""
+        sums = torch.zeros(len(names) + 1, dtype=torch.float64, device=self._world.device)
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             for terms in results:
-                sums += torch.stack([terms[name] for name in names])
+                sums[:-1] += torch.stack([terms[name] for name in names])
+        sums[-1:] += extra
         dist.all_reduce(sums)
         return sums.tolist()
 
@@ -150,19 +153,19 @@ class MegatronEngine(SteppingEngine):
             chunk.zero_grad_buffer()
         self._optimizer.megatron.zero_grad()
         results = self.run(share, factors, training=True)
-        return sum(self._sums(results, list(factors))), self._optimizer.gradient_norm()
+        *losses, squared_norm = self._sums(results, list(factors), self._optimizer.squared_gradient_norm())
+        return sum(losses), math.sqrt(squared_norm)
 
     def _update(self, learning_rate: float, gradient_factor: float) -> None:
         self._optimizer.update(learning_rate, gradient_factor)
 
     def evaluate(self, share: Share) -> dict[str, float]:
         names = list(share.global_terms)
-        return dict(
-            zip(names, self._sums(self.run(share, dict.fromkeys(names, 1.0), training=False), names), strict=True)
-        )
+        results = self.run(share, dict.fromkeys(names, 1.0), training=False)
+        return dict(zip(names, self._sums(results, names)[:-1], strict=True))
 
     def _state(self, loading: bool) -> dict[str, Any]:
-        metadata = SHARDING | {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
         state: dict[str, Any] = {
             # The objects are Transformer Engine's FP8 histories, which our recipe does not use.
             f"model{number}": {
@@ -172,8 +175,7 @@ class MegatronEngine(SteppingEngine):
             }
             for number, stage in enumerate(self._stages)
         }
-        state["optimizer"] = self._optimizer.megatron.sharded_state_dict(state, is_loading=loading, metadata=metadata)
-        return state
+        return state | {"optimizer": self._optimizer.state(state, loading)}
 
     def save(self, folder: Place, background: bool) -> PendingSave:
         use_a_plain_results_queue()

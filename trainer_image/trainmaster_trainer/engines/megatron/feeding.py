@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.examples import IGNORED
-from trainmaster_trainer.engines.attention import Pack
+from trainmaster_trainer.engines.attention import Pack, VarlenKernel
 from trainmaster_trainer.engines.megatron.layers import PackParams, context_chunks
 
 
@@ -32,7 +32,7 @@ class Feeder:
     context_rank: int
     context_size: int
     device: torch.device
-    has_flash: bool
+    kernel: VarlenKernel | None
 
     def frame(self, batches: list[MicroBatch]) -> tuple[int, int]:
         """The rows and the width that hold each of them."""
@@ -70,4 +70,4 @@ class Feeder:
         lengths = [part for length in batch.lengths for part in ((length,) if batch.packed else (length, row - length))]
         whole, rest = divmod(width - sum(lengths), self.sequence_length)
         lengths += [self.sequence_length] * whole + [rest]
-        return PackParams(pack=Pack.of(tuple(filter(None, lengths)), self.sequence_length, self.device, self.has_flash))
+        return PackParams(pack=Pack.of(tuple(filter(None, lengths)), self.sequence_length, self.device, self.kernel))

@@ -91,6 +91,11 @@ class MaskedStage(_Head, BertModel):
         return terms
 
 
+def _with_a_copy_of_the_bias(_: Any, __: Any, output: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """A recomputed function that returned the parameter itself would become its origin, and recurse without end."""
+    return output[0], output[1].clone()
+
+
 def build_stage(inputs: EngineInputs, config: Any, chunk: int | None, has_engine: bool, packed: bool) -> Any:
     """This rank's layers, or with a virtual pipeline one chunk of them."""
     model, device = inputs.model, inputs.world.device
@@ -123,6 +128,9 @@ def build_stage(inputs: EngineInputs, config: Any, chunk: int | None, has_engine
             stage.frequencies = type(model.skeleton().model.rotary_emb)(source).inv_freq.to(device, copy=True)
     if stage.pre_process and kind in ("gpt2", "bert"):
         stage.embedding.embedding_dropout.p = source.embd_pdrop if kind == "gpt2" else 0.0
+    if config.recompute_granularity == "selective" and config.add_bias_linear:
+        for layer in (stage.encoder if model.is_encoder else stage.decoder).layers:
+            layer.mlp.register_forward_hook(_with_a_copy_of_the_bias)
     stage.true_vocabulary = source.vocab_size
     stage.token_loss = (
         ChunkedLoss(stage.split_loss)

@@ -6,9 +6,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from trainmaster.api.recipe import Optimizer
-
-# The default format cannot be loaded under another layout.
-SHARDING = {"distrib_optim_sharding_type": "fully_reshardable"}
+from trainmaster_trainer.engines.megatron.optimizer_state import OptimizerTensors
 
 
 class DistributedAdamW:
@@ -23,6 +21,7 @@ class DistributedAdamW:
             use_distributed_optimizer=True,
         )
         (self.megatron,) = get_megatron_optimizer(config, chunks).chained_optimizers
+        self._tensors = OptimizerTensors(self.megatron)
         self._prepare_adam()
 
     def _prepare_adam(self) -> None:
@@ -41,9 +40,12 @@ class DistributedAdamW:
                     )
                     state["step"] = torch.tensor(float(state.get("step", 0)), device=shard.device)
 
-    def gradient_norm(self) -> float:
+    @torch.no_grad()
+    def squared_gradient_norm(self) -> torch.Tensor | float:
+        """This rank's part; the sum over all ranks is the whole. Megatron's own waits for the GPU at each tensor."""
         self.megatron.prepare_grads()
-        return float(self.megatron.get_grad_norm())
+        gradients = self.megatron.get_main_grads_for_grad_norm()
+        return torch.stack(torch._foreach_norm(gradients)).double().square().sum() if gradients else 0.0
 
     @torch.no_grad()
     def update(self, learning_rate: float, gradient_factor: float) -> None:
@@ -54,12 +56,12 @@ class DistributedAdamW:
             group["lr"] = learning_rate
         self.megatron.step_with_ready_grads()
 
+    def state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
+        tensors = self._tensors.empty(model_state) if loading else self._tensors.gather(model_state)
+        return self.megatron.state_dict() | {"param_state": tensors, "param_state_sharding_type": "fully_reshardable"}
+
     def load(self, state: dict[str, Any]) -> None:
-        tensors, adam = state.pop("param_state"), self.megatron.optimizer
+        tensors = state.pop("param_state", {})
         self.megatron.load_state_dict(state)
-        # Megatron has just put the step counter into torch's state, and would now look for it among the tensors.
-        steps = {shard: each.pop("step") for shard, each in adam.state.items() if "step" in each}
-        self.megatron.load_parameter_state_from_fully_reshardable(tensors)
-        for shard, step in steps.items():
-            adam.state[shard]["step"] = step
+        self._tensors.scatter(tensors)
         self._prepare_adam()

@@ -14,7 +14,9 @@ def pending_save(request: Any, needs_clone: bool) -> PendingSave:
     buckets: list[Any] = []
 
     def copy() -> None:
-        for name, key, (others, tensors) in request.preload_fn() if request.preload_fn else ():
+        # A copy that does not block would go to pinned memory, which torch rounds up and never gives back.
+        stored = request.preload_fn.args[0] if request.preload_fn else []
+        for name, key, (others, tensors) in FileSystemWriterAsync.preload_tensors(stored, non_blocking=False):
             buckets.append(
                 (name, key, (others, [(item, each.clone() if needs_clone else each) for item, each in tensors]))
             )
