@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from trainmaster.api.base import describe_errors
+from trainmaster.api.base import Json, describe_errors
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure
@@ -98,3 +98,19 @@ def generate(
 ) -> None:
     """Try a finished job's result. The prompt is framed as the training rows were, and decoding is greedy."""
     typer.echo(printable(_call("generate", output, prompt, task, max_tokens, read_volumes(volumes, []))))
+
+
+@app.command()
+def doctor(style: Format = Style.text) -> None:
+    """Check this machine's GPUs against the plain path, on tiny models. Exits with 0 only if all checks hold."""
+
+    def show(check: Json) -> None:
+        colour = {"ok": "green", "failed": "red"}.get(check["status"])
+        text = printable(" ".join(filter(None, (check["found"], check.get("change")))))
+        status = typer.style(f"{check['status']:<8}", fg=colour)
+        typer.echo(f"{status}{check['name']:<24} {text}", err=style is Style.json)
+
+    report = _call("doctor", show)
+    if style is Style.json:
+        typer.echo(json.dumps(report, indent=2))
+    raise typer.Exit(0 if report["ok"] else 1)

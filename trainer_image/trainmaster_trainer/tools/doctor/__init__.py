@@ -1,0 +1,1 @@
+"""`trainmaster doctor`: whether this machine's GPUs train as the plain path does."""
