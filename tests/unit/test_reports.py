@@ -71,6 +71,12 @@ def test_a_bad_report_is_ignored(answer):
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "GpuFault"),
         (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "CollectiveFailed"),
         (KeyError("x"), "Crashed"),
+        (
+            RuntimeError("NCCL error in: x.cpp:1, unhandled cuda error\nCuda failure 2 'out of memory'"),
+            "GpuOutOfMemory",
+        ),
+        (RuntimeError("CUDA error: no kernel image is available for execution on the device"), "InvalidSpec"),
+        (RuntimeError("CUDA error: device-side assert triggered"), "Crashed"),
     ],
 )
 def test_exceptions_get_names(error, reason):

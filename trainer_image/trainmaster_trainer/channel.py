@@ -22,6 +22,8 @@ class Orders(Record):
     restarts: int = 0
     steps_down: int = 0
     last_step: int = 0
+    compile_failure: str | None = None  # why the model is not to be compiled after all
+    variables: dict[str, str] = {}  # that the ranks were started with, unless the pod has its own
 
 
 class Pulse(Record):

@@ -58,7 +58,7 @@ class Loop:
 
     def run(self) -> Outcome:
         # While there is nothing to lose, SIGTERM ends the process. A first step that compiles may outlast any grace.
-        if not self.spec.compiles:
+        if not self.compile_cache:
             self._catch_stop()
         self._report_progress()
         self.reporter.enter("Training")
@@ -101,8 +101,11 @@ class Loop:
                 if state.owes_validation:
                     self._validate()
                 # A signal reaches one pod, and clocks and disks differ, so the ranks vote.
-                stop, overdue, writing = self.world.any(
-                    self._stop_requested, self._interval_has_passed(), self.saver.is_writing
+                stop, overdue, writing, compiled = self.world.any(
+                    self._stop_requested,
+                    self._interval_has_passed(),
+                    self.saver.is_writing,
+                    bool(self.compile_cache and self.compile_cache.has_news),
                 )
             finished = is_finished(state, self.spec, self.corpus) and not state.owes_validation
             self.profiler.after_step(step, is_last=stop or finished)
@@ -113,7 +116,9 @@ class Loop:
                 self.saver.settle()
             if stop:
                 return True
-            self._keep_house()
+            if self.compile_cache and compiled:
+                self.compile_cache.keep()
+            self._collect_garbage()
         return False
 
     def _share(self, step: int) -> Share:
@@ -186,10 +191,8 @@ class Loop:
             self.saver.start(self.state)
         self._saved_at = time.monotonic()
 
-    def _keep_house(self) -> None:
+    def _collect_garbage(self) -> None:
         if self._steps_taken == _WARM_UP_STEPS:
-            if self.compile_cache:
-                self.compile_cache.keep()
             gc.collect()
             gc.freeze()  # what exists now lives to the end, and need not be looked at again
             gc.disable()

@@ -16,7 +16,7 @@ from trainmaster_trainer.liveness import start_pulses
 from trainmaster_trainer.redaction import redact
 from trainmaster_trainer.supervisor.ranks import signal_when_parent_dies
 
-# Most of a start goes into importing these. None of them touches a GPU.
+# Most of a start goes into importing these. They start CUDA, but take no memory on a GPU.
 _SLOW_IMPORTS = (
     "trainmaster_trainer.launch",
     "transformers.models.auto.tokenization_auto",
@@ -50,6 +50,7 @@ def main() -> None:
             traceback.print_exc()
         failure = name_failure(error)
         outcome = Outcome.of(failure.reason, redact(failure.message))
+        outcome.signature = failure.signature
     reporter.send(outcome)
     sys.stdout.flush()
     # Everything is on disk. Tearing the process groups down can hang on a peer that is gone.

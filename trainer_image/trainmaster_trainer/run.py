@@ -1,5 +1,6 @@
 """Takes a job that has passed the cheap checks through its data, its checkpoints and its weights to the loop."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -7,8 +8,10 @@ from importlib.metadata import version
 from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Json
+from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Assignment, Outcome, Plan
 from trainmaster.api.spec import Spec
+from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.channel import Orders, Reporter
@@ -66,6 +69,7 @@ class Run:
         report.lost_steps = self.earlier.get("lostSteps", 0) if self._continues_this_job else 0
         record = _settings(spec, plan, corpus, schedule) | {"fingerprint": self.fingerprint, "pins": self.identity.pins}
         record |= {"job": self.assignment.uid, "lostSteps": report.lost_steps, "plannedFor": self._planned_for}
+        record |= {"compileFailure": self._compile_failure} if self._compile_failure else {}
         world.on_leader(lambda: output.write_run(record))
 
         checkpoints = CheckpointStore(output, spec, world)
@@ -75,11 +79,12 @@ class Run:
         if (exported := results.find()) and exported.step >= newest and is_finished(exported, spec, corpus):
             report.progress = self._own(exported).progress(corpus.max_steps)
             return results.completed(exported)
+        self._require_variables(plan)
         saved = checkpoints.newest_intact(reporter.warn)
         report.checkpoints, state = checkpoints.reported(), self._own(saved.state if saved else LoopState())
         tracker = world.on_leader_only(lambda: start_tracker(spec, record, output.root))
 
-        compile_cache = CompileCache(output, world) if spec.compiles else None
+        compile_cache = CompileCache(output, world) if plan.compiled else None
         if compile_cache:
             compile_cache.restore()
         engine = self._engine(plan, corpus, saved.folder if saved else None)
@@ -118,13 +123,33 @@ class Run:
     def _planned_for(self) -> str:
         return f"{self.spec.pod_digest()} on {self.planner.hardware.name}"
 
+    @property
+    def _learned(self) -> Json:
+        """What has failed with this spec on such a card is not tried again."""
+        return self.earlier if self.earlier.get("plannedFor") == self._planned_for else {}
+
+    @property
+    def _compile_failure(self) -> str | None:
+        return self.orders.compile_failure or self._learned.get("compileFailure")
+
     def _final_plan(self, corpus: Corpus) -> Plan:
-        """A plan that has run out of memory on such a card is not tried again."""
-        known = self.earlier["plan"].get("stepsDown", 0) if self.earlier.get("plannedFor") == self._planned_for else 0
-        verdict = knowing_the_data(self.planner, corpus).verdict(max(known, self.orders.steps_down))
+        planner = knowing_the_data(self.planner, corpus)
+        steps_down = max(self._learned.get("plan", {}).get("stepsDown", 0), self.orders.steps_down)
+        if self._compile_failure:
+            self.reporter.warn(f"Compiling failed, so the model runs uncompiled, and slower. {self._compile_failure}.")
+            verdict = admit(planner.uncompiled(), steps_down)  # it needs more memory
+        else:
+            verdict = planner.verdict(steps_down)
         for warning in verdict.warnings:
             self.reporter.warn(warning)
         return verdict.plan
+
+    def _require_variables(self, plan: Plan) -> None:
+        """CUDA has read them by now, so only new processes can have others. The pod's own are left as they are."""
+        wanted, given = plan.variables or {}, self.orders.variables
+        wrong = [name for name in wanted | given if os.environ.get(name) == given.get(name) != wanted.get(name)]
+        if self.world.any(bool(wrong))[0]:
+            raise Failure(Reason.REPLANNED, f"The layout chosen for this model needs another {', '.join(wrong)}.")
 
     def _engine(self, plan: Plan, corpus: Corpus, checkpoint: Place | None) -> Engine:
         spec, world, source, weights = self.spec, self.world, self.identity.model, None

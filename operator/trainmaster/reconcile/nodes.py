@@ -21,7 +21,7 @@ def without_false_alarms(attempt: Attempt, pods: list[Pod], now: datetime) -> li
 
 
 def blame(status: Status, attempt: Attempt, outcome: Outcome, pods: list[Pod]) -> None:
-    if outcome.cause in _A_NODES_DOING:
+    if outcome.cause in _A_NODES_DOING and not outcome.signature:
         attempt.faulty_node = next((pod.node for pod in pods if pod.node_rank == outcome.node), None)
     faults = Counter(each.faulty_node for each in status.attempts)
     status.avoided_nodes = sorted(node for node, count in faults.items() if node and count > 1) or None

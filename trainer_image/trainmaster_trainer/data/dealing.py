@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 
-def _balance(indices: Sequence[int], lengths: Sequence[int], bins: int) -> list[list[int]]:
+def balance(indices: Sequence[int], lengths: Sequence[int], bins: int) -> list[list[int]]:
     """Longest first, each into the emptiest bin."""
     contents: list[list[int]] = [[] for _ in range(bins)]
     loads = [(0, number) for number in range(bins)]
@@ -23,7 +23,7 @@ def deal_packed(lengths: Sequence[int], ranks: int, capacity: int, multiple: int
     """
     passes = multiple * math.ceil(sum(lengths) / (ranks * capacity * multiple))
     while True:
-        packs = _balance(range(len(lengths)), lengths, passes * ranks)
+        packs = balance(range(len(lengths)), lengths, passes * ranks)
         if all(len(pack) < 2 or sum(lengths[index] for index in pack) <= capacity for pack in packs):
             return [packs[rank::ranks] for rank in range(ranks)]
         passes += multiple * max(1, passes // (32 * multiple))

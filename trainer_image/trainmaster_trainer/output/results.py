@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Outcome, Plan
 from trainmaster.api.spec import Spec
@@ -74,7 +75,8 @@ class Results:
 
     def completed(self, state: LoopState) -> Outcome:
         folder, progress = self.output.root / self._folders[-1], self.reporter.report.progress
-        pace = {"progress": progress.to_json()} if progress and progress.step_seconds is not None else {}
+        pace: Json = {"progress": progress.to_json()} if progress and progress.step_seconds is not None else {}
+        pace |= {"warnings": self.reporter.report.warnings or []} if pace else {}
         self.world.on_leader(lambda: self.output.add_to_run({"result": state.to_json()} | pace))
         self.reporter.report.model = folder.location
         early = f"Stopped early, after step {state.step}. " if progress and state.step < progress.max_steps else ""

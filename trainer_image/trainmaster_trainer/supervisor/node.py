@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trainmaster_trainer.supervisor.nsys import Nsys
 
 # After these the other ranks can only hang or echo. After any other end they get time to say their own piece.
-_SUDDEN = (Reason.CRASHED, Reason.GPU_FAULT, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
+_SUDDEN = (Reason.CRASHED, Reason.GPU_FAULT, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY, Reason.COMPILE_FAILED)
 _PEER_SECONDS = 5
 _STACK_SECONDS = 1
 _LAST_WORD_SECONDS = 2  # kept back from the grace period, to write the last word before the kubelet's SIGKILL
@@ -38,7 +38,7 @@ class Node:
         self._events: SimpleQueue[Rank | Note | Literal["stop"]] = SimpleQueue()
         self.link = Link(number, spec.resources.nodes, f"{assignment.uid}/{assignment.attempt}", self._events.put)
         self._policy = RestartPolicy(spec)
-        self._orders = Orders(last_step=assignment.last_step)
+        self._orders = self._policy.first_orders(assignment.last_step)
         self._last_restart: str | None = None
         self._ranks: list[Rank] = []
         self._spares: dict[int, Rank] = {}
@@ -79,7 +79,7 @@ class Node:
         if (spare := self._spares.pop(local, None)) and spare.begin(self._orders):
             return spare
         wrapper = self._nsys.wrapper(self._orders.restarts) if self._nsys and local == 0 else ()
-        return Rank(self._spec.resources, self._number, local, self._events.put, self._orders, wrapper)
+        return Rank(self._spec.resources, self._number, local, self._events.put, self._orders, wrapper=wrapper)
 
     def _may_go_on(self) -> bool:
         finished = root_cause(self._words).cause is Reason.COMPLETED
@@ -178,5 +178,6 @@ class Node:
             if now > self._training_since + _SPARES_AFTER_SECONDS and not self._spares:
                 wanted = range(1 if self._nsys else 0, self._spec.resources.ranks_per_node)
                 self._spares = {
-                    local: Rank(self._spec.resources, self._number, local, self._events.put) for local in wanted
+                    local: Rank(self._spec.resources, self._number, local, self._events.put, self._orders, spare=True)
+                    for local in wanted
                 }

@@ -38,7 +38,7 @@ def _oom_kills() -> int:
 
 
 class Rank:
-    """One training process. Without orders it is a spare: it does its imports, and waits for `begin`."""
+    """One training process. A spare does its imports, and waits for `begin`."""
 
     def __init__(
         self,
@@ -46,7 +46,8 @@ class Rank:
         node: int,
         local_rank: int,
         ended: Callable[["Rank"], None],  # called once it has exited and all that it said has been read
-        orders: Orders | None = None,
+        orders: Orders,
+        spare: bool = False,
         wrapper: Sequence[str] = (),
     ) -> None:
         self.number = node * resources.ranks_per_node + local_rank
@@ -56,6 +57,7 @@ class Rank:
         self.said: Outcome | None = None
         self._own_pid: int | None = None  # not the process's, if that is a wrapper
         self._signalled = False
+        self._variables = orders.variables
         self._oom_kills = _oom_kills()
         channel = Path(os.environ[SCRATCH_VARIABLE], f"channel-{uuid.uuid4().hex}")
         os.mkfifo(channel)
@@ -67,11 +69,11 @@ class Rank:
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": resources.ranks_per_node,
             CHANNEL_VARIABLE: channel,
-            ORDERS_VARIABLE: orders.model_dump_json() if orders else "",
+            ORDERS_VARIABLE: "" if spare else orders.model_dump_json(),
         }
         self._process = subprocess.Popen(
-            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.rank", *([] if orders else ["spare"])],
-            env=_DEFAULTS | dict(os.environ) | {name: str(value) for name, value in place.items()},
+            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.rank", *(["spare"] if spare else [])],
+            env=_DEFAULTS | orders.variables | dict(os.environ) | {name: str(value) for name, value in place.items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -89,7 +91,10 @@ class Rank:
             thread.start()
 
     def begin(self, orders: Orders) -> bool:
-        """False if this spare has died."""
+        """False if this spare has died, or has started CUDA with other variables."""
+        if orders.variables != self._variables:
+            self.signal(signal.SIGKILL)
+            return False
         self.heard_at = self.moved_at = time.monotonic()
         self._oom_kills = _oom_kills()
         try:
