@@ -4,7 +4,8 @@ FROM ${BASE_IMAGE}
 
 COPY . /tmp/trainmaster
 RUN python3 -m venv /opt/trainmaster \
- && /opt/trainmaster/bin/pip install --no-cache-dir '/tmp/trainmaster[operator]' \
+ && /opt/trainmaster/bin/pip install --no-cache-dir --constraint /tmp/trainmaster/constraints.txt \
+    '/tmp/trainmaster[operator]' \
  && rm -rf /tmp/trainmaster
 
 ENV PATH=/opt/trainmaster/bin:$PATH
