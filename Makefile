@@ -5,20 +5,32 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?=
 BUILD ?= $(if $(shell docker info >/dev/null 2>&1 && echo yes),docker build,buildah bud)
 
-.PHONY: quickstart test test-fast acceptance lint format generate images
+# The CUDA build of torch that the null GPU runs, and the Python of its environment.
+TORCH ?= 2.16.0
+GPU_PYTHON ?= $(BIN)/python
+GPU_VENV := .venv-cuda-$(TORCH)
+GPU_TESTS ?= not acceptance
+
+.PHONY: quickstart test test-fast test-gpu-path acceptance gpu-kit lint format generate lock images
 
 quickstart: .venv/.trainer
 	$(BIN)/trainmaster run examples/quickstart/job.yaml
 	$(BIN)/python examples/quickstart/compare.py
 
 test: lint
-	$(BIN)/pytest -m "not acceptance" --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest -m "not acceptance and not null_gpu" --numprocesses 2 --dist loadgroup
 
 test-fast: .venv/.dev
 	$(BIN)/pytest tests/unit
 
+test-gpu-path: $(GPU_VENV)/.ready
+	$(GPU_VENV)/bin/python -m tests.null_gpu $(GPU_VENV)/bin/pytest tests/gpu_path -m "$(GPU_TESTS)" --numprocesses 2
+
 acceptance: .venv/.dev
-	$(BIN)/pytest -m acceptance -s
+	$(BIN)/pytest -m "acceptance and not null_gpu" -s
+
+gpu-kit: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_host --pack 3.12
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,6 +44,9 @@ format: .venv/.dev
 
 generate: .venv/.dev
 	$(BIN)/python -m tools.generate
+
+lock: .venv/.dev
+	$(BIN)/python -m tools.lock
 
 images:
 	$(BUILD) $(BUILD_FLAGS) $(if $(OPERATOR_BASE),--build-arg BASE_IMAGE=$(OPERATOR_BASE)) \
@@ -49,3 +64,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[operator,megatron,dev]'
 	touch $@ .venv/.trainer
+
+$(GPU_VENV)/.ready: pyproject.toml constraints.txt | .venv/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(GPU_PYTHON) $(GPU_VENV)
+	grep -v '^torch==' constraints.txt > $(GPU_VENV)/constraints.txt
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(GPU_VENV) --constraint $(GPU_VENV)/constraints.txt \
+		torch==$(TORCH) --editable '.[megatron]' nvidia-cuda-cccl hypothesis psutil pytest pytest-timeout pytest-xdist
+	touch $@

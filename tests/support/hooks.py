@@ -8,6 +8,7 @@ import pkgutil
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 
 def _intercept(target, call_number, rank, action):
@@ -129,3 +130,29 @@ def fill_disk_at(target, call_number, file):
 
 def create_at(target, call_number, file):
     _intercept(target, call_number, 0, file.touch)
+
+
+def observe_gpu(folder, backend="inductor"):
+    from tests.null_gpu.observation import observe
+
+    observe(folder, backend)
+
+
+def limit_graphs(count):
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = count
+
+
+def choose_megatron_with_a_tensor_split():
+    from trainmaster.planning import search
+
+    search.step_seconds = lambda _, choice, __: 1 + ((choice.layout.engine, choice.layout.tensor) != ("megatron", 2))
+
+
+def write_variables(file):
+    def write():
+        if os.environ["RANK"] == "0":
+            Path(file).write_text(json.dumps({name: os.environ[name] for name in os.environ if "CUDA" in name}))
+
+    _intercept("loop:Loop._train", 1, None, write)

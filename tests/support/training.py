@@ -7,11 +7,14 @@ import re
 import socket
 import tempfile
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from tests.support.jobs import manifest, merged, read_rows
 from trainmaster.api.manifest import validate_job
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, root_cause
+from trainmaster.planning.environment import tuning_variables
+from trainmaster.planning.plan import Planner
 from trainmaster_trainer.channel import CHANNEL_VARIABLE, ORDERS_VARIABLE, SCRATCH_VARIABLE, Update
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -104,7 +107,7 @@ class Trainer:
         spec = validate_job(merged(document, {"spec": changes})).spec
         volumes = {"data": str(self.data), "models": str(self.outputs)}
         assignment = Assignment(uid=uid, attempt=self._runs, spec=spec.for_trainer(), volumes=volumes)
-        updates = _run_ranks(assignment, spec.resources, hook, environment or {})
+        updates = _run_ranks(assignment, spec.resources, hook, _pod_variables(spec) | (environment or {}))
         said = [update.outcome for update in updates if update and update.outcome]
         reason, message = (root_cause(said).reason, root_cause(said).message) if said else ("Killed", "")
         assert reason == expect, message
@@ -112,6 +115,10 @@ class Trainer:
         if reusable and reason == "Completed":
             _FINISHED[key] = result
         return result
+
+
+def _pod_variables(spec):
+    return tuning_variables(spec, Planner.of(spec).verdict().plan) if spec.resources.gpu else {}
 
 
 def _run_ranks(assignment, resources, hook, environment):
@@ -146,9 +153,10 @@ def _run_ranks(assignment, resources, hook, environment):
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join(timeout=240)
-                assert process.exitcode is not None, "a rank hangs"
+            running, limit = processes, 240
+            while running := [process for process in running if process.exitcode is None]:
+                assert wait([process.sentinel for process in running], limit), "a rank hangs"
+                limit = 30  # the others have no supervisor to end them
         finally:
             for process in processes:
                 if process.is_alive():

@@ -21,9 +21,11 @@ def test_the_fast_path_follows_the_plain_path_on_cpu(train, name, precision):
     assert fast.losses == pytest.approx(train(model=model, training={"packing": False}).losses, abs=0.03)
 
 
-def test_a_gpu_run_resumes(train):
-    train("run", resources=GPU, training={"maxSteps": 2})
-    assert train("run", resources=GPU).losses == pytest.approx(train(resources=GPU).losses, abs=0.01)
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
+def test_a_gpu_run_resumes(train, compiled):
+    settings = {"resources": GPU, "training": {"compile": compiled}}
+    train("run", **merged(settings, {"training": {"maxSteps": 2}}))
+    assert train("run", **settings).losses == pytest.approx(train(**settings).losses, abs=0.01)
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", "megatron"])
@@ -54,5 +56,6 @@ def test_the_tuned_path_follows_the_plain_path_within_bf16_rounding(train):
 
 
 def test_a_memory_snapshot_is_written(train):
-    folder = train(resources=GPU, profiling={"startStep": 2, "memorySnapshot": True}).folder
+    settings = {"profiling": {"startStep": 2, "memorySnapshot": True}, "training": {"compile": False}}
+    folder = train(resources=GPU, **settings).folder
     assert pickle.loads((folder / "profiles/memory-step-3.pickle").read_bytes())["device_traces"][0]
