@@ -24,7 +24,8 @@ def write_manifest(folder: Path, spec: Json) -> Path:
 
 def train(folder: Path, spec: Json) -> list[Json]:
     """The lines of metrics.jsonl. The output is in folder/output."""
-    subprocess.run([TRAINMASTER, "run", write_manifest(folder, spec)], check=True, stdout=sys.stderr)
+    command = [sys.executable, "-m", "trainmaster", "run", write_manifest(folder, spec)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
     return read_rows(folder / "output/metrics.jsonl")
 
 

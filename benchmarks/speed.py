@@ -16,6 +16,7 @@ import typer
 
 from benchmarks.common import print_table, train
 from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, plain_loop, sft_trainer
+from tests.null_gpu.cards import is_active
 from tests.support.jobs import merged
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
@@ -50,25 +51,26 @@ def micro_batches(*sizes: int, **settings: object) -> list[Json]:
     return [{"micro_batch": size} | settings for size in (sizes if ON_GPU else [2])]
 
 
-def contests(squad: Path, text: Path | None) -> Iterator[tuple[str, dict[str, Json], list[Peer]]]:
+def contests(squad: Path, text: Path | None, tokenizer: str) -> Iterator[tuple[str, dict[str, Json], list[Peer]]]:
     """For each workload, the product's entries and the peers."""
     wide = workload("llama3-8b", 2048, 32, {"num_hidden_layers": 8})
     if text:
-        real = {"data": {"mock": None, "train": [{"source": str(text)}]}, "model": {"tokenizer": TOKENIZER}}
+        real = {"data": {"mock": None, "train": [{"source": str(text)}]}, "model": {"tokenizer": tokenizer}}
         wide = merged(wide, real | {"training": {"maxSteps": 200}})
     fp8 = {"Trainmaster, fp8-mixed": merged(wide, {"training": {"precision": "fp8-mixed"}})} if ON_GPU else {}
     liger: list[Peer] = [("the same with Liger", plain_loop, micro_batches(4, 8, liger=True))] if ON_GPU else []
     yield "pretrain", {"Trainmaster": wide} | fp8, [("transformers, FSDP2", plain_loop, micro_batches(2, 4)), *liger]
 
     tries = micro_batches(1, liger=ON_GPU) + (micro_batches(4, liger=True, recompute=True) if ON_GPU else [])
-    yield "lora", {"Trainmaster": workload("llama3-8b", 4096, 32, lora={"rank": 16})}, [("PEFT", plain_loop, tries)]
+    lora = workload("llama3-8b", 4096, 32, lora={"rank": 16}, training={"maxSteps": 7} if ON_GPU else {})  # 10 s each
+    yield "lora", {"Trainmaster": lora}, [("PEFT", plain_loop, tries)]
 
     rows = {"task": "sft", "data": {"mock": None, "train": [{"source": str(squad)}]}}
     lean = {"gradient_checkpointing": False, "use_liger_kernel": ON_GPU}
     tries = micro_batches(16, 64, **lean)
     tries += micro_batches(64, padding_free=True, attention="flash_attention_2", **lean) if ON_GPU else []
     defaults: Peer = ("TRL, defaults", sft_trainer, micro_batches(8))
-    sft = workload("llama3.2-1b", 1024, 64, model={"tokenizer": TOKENIZER}, **rows)
+    sft = workload("llama3.2-1b", 1024, 64, model={"tokenizer": tokenizer}, **rows)
     yield "sft", {"Trainmaster": sft}, [defaults, ("TRL, best", sft_trainer, tries)]
 
     gpt = workload("gpt-124m", 1024, 512, dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))
@@ -109,9 +111,10 @@ def main(
     squad: Annotated[Path, typer.Argument(help="SQuAD rows as JSON Lines.")],
     only: Annotated[list[str] | None, typer.Option(help="pretrain, lora, sft, gpt or smollm2.")] = None,
     text: Annotated[Path | None, typer.Option(help="Pre-train on this for 200 steps, to compare FP8's loss.")] = None,
+    tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = TOKENIZER,
 ) -> None:
     table = []
-    for name, entries, peers in contests(squad.resolve(), text and text.resolve()):
+    for name, entries, peers in contests(squad.resolve(), text and text.resolve(), tokenizer):
         if only and name not in only:
             continue
         results = []
@@ -143,7 +146,7 @@ def main(
             table.append(row | {"Peak memory": f"{speed.peak_bytes / 2**30:.1f} GiB", "Settings": settings})
     print_table(table, "torch", "transformers", "peft", "trl", *(["liger-kernel"] if ON_GPU else []))
     if ON_GPU:
-        print(torch.cuda.get_device_name())
+        print("On the null GPU, so these are no speeds." if is_active() else torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":
