@@ -4,9 +4,11 @@ from typer.testing import CliRunner
 from tests.support.invalid import INVALID
 from tests.support.jobs import job, manifest
 from tests.support.paths import ROOT
+from tests.unit.simulation import Simulation
 from tools.generate import generated_files
 from trainmaster.api.crd import spec_schema, status_schema
 from trainmaster.api.manifest import InvalidManifest, dump_documents, load_job
+from trainmaster.api.report import Report
 from trainmaster.api.units import amount, format_duration, seconds
 from trainmaster.cli.main import app
 
@@ -70,10 +72,20 @@ def test_set_reaches_into_lists_makes_sections_and_removes_with_null(tmp_path):
         (f"{EXAMPLE}---\n{EXAMPLE}", (), "holds 2"),
         ("#" * 1_000_001, (), "larger than"),
         (EXAMPLE + "  x: &loop [*loop]\n", (), "aliases"),
+        (EXAMPLE, ("training.maxSteps=0x_",), "line 1: not a valid int"),
+        (EXAMPLE, ("training.maxSteps=" + "9" * 5000,), "not a valid int"),
+        (EXAMPLE, ("resources.memory=" + "9" * 400,), "spec.resources.memory: is larger"),
+        (EXAMPLE, ("model.config=" + "[" * 600 + "]" * 600,), "nested more than 64 deep"),
+        (EXAMPLE, ('model.config={a: "\\ud83d"}',), "spec.model.config.a: holds half"),
+        (EXAMPLE, ("model.config={a: !!binary YQ==}",), "has no bytes"),
+        (EXAMPLE, ("image={{ .Values.image }}",), "put quotes around"),
+        (EXAMPLE, ("training.maxStep=5",), r"training.maxStep: unknown field; did you mean maxSteps\?"),
+        (EXAMPLE, ("training.learning_rate=5",), r"did you mean spec.optimizer.learningRate\?"),
+        (EXAMPLE, ("data.train[0].colums={}",), r"did you mean columns\?"),
         (EXAMPLE, ("training.maxSteps",), "PATH=VALUE"),
         (EXAMPLE, ("data.train[3].split=x",), "data.train has no entry 3"),
     ],
-    ids=["duplicate", "tab", "empty", "two jobs", "huge", "endless", "set without a value", "set past a list"],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
 )
 def test_what_is_no_manifest_is_explained(tmp_path, content, settings, complaint):
     with pytest.raises(InvalidManifest, match=complaint):
@@ -112,3 +124,25 @@ def test_units():
     assert [seconds(text) for text in ("45s", "1h30m", "2d")] == [45, 5400, 172800]
     assert [format_duration(total) for total in (0, 59.6, 3900, 3605, 90000)] == ["0s", "1m", "1h5m", "1h", "1d1h"]
     assert [amount(value) for value in (2, "500m", "1.5Gi")] == [2, 0.5, 1.5 * 2**30]
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"task": "pretrain", "data": {"overlong": "drop"}}, "data.overlong"),
+        ({"optimizer": {"schedule": "constant", "minLearningRate": 0}}, "optimizer.minLearningRate"),
+        ({"optimizer": {"schedule": "constant", "warmupSteps": 1, "decaySteps": 9}}, "optimizer.decaySteps"),
+        ({"evaluation": {"maxExamples": 5}}, "evaluation.maxExamples"),
+        ({"checkpoints": {"enabled": False, "everySteps": 5}}, "checkpoints.everySteps"),
+        ({"data": {"train": [{"source": "a.jsonl", "delimiter": ";"}]}}, "data.train[0].delimiter"),
+        ({"data": {"train": [{"source": "a.parquet", "encoding": "cp1252"}]}}, "data.train[0].encoding"),
+        ({"data": {"train": [{"source": "a", "weight": 2}]}}, "data.train[0].weight"),
+        ({"profiling": {}, "training": {"maxSteps": 2}}, "profiling"),
+        ({"podTemplate": {"spec": {"restartPolicy": "Always"}}}, "podTemplate.spec.restartPolicy"),
+    ],
+)
+def test_a_field_without_effect_runs_with_a_warning_that_outlasts_the_trainers(changes, field):
+    sim = Simulation(**changes).start()
+    assert sim.status.warnings[0].startswith(f"spec.{field} has no effect: ")
+    sim.report = Report(warnings=["The trainer's."])
+    assert len(sim.settle().status.warnings) == 2

@@ -1,92 +1,50 @@
-"""Reads and writes YAML the way kubectl does."""
+"""Finds the TrainingJob in a file, and checks it as the API server would."""
 
-import io
 import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
-from ruamel.yaml.error import MantissaNoDotYAML1_1Warning, MarkedYAMLError
 
 from trainmaster.api.base import Json, describe_errors
+from trainmaster.api.documents import MAX_DEPTH, InvalidManifest, dump_documents, load_documents
 from trainmaster.api.job import KIND, TrainingJob
 
+__all__ = ["InvalidManifest", "dump_documents", "load_job", "validate_job"]
 MAX_MANIFEST_BYTES = 1_000_000
-_MAX_VALUES = 200_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class InvalidManifest(Exception):
-    """Its text has one `path: problem` line per fault."""
-
-
-class _Constructor(SafeConstructor):
-    """Leaves dates as text."""
-
-
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
-def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.version = (1, 1)
-    yaml.Constructor = _Constructor
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.ignore_aliases = lambda _: True
-    yaml.width = 1_000_000
-    return yaml
-
-
-def dump_documents(documents: Iterable[Json]) -> str:
-    text = io.StringIO()
-    for document in documents:
-        _yaml().dump(document, text)
-    return re.sub(r"(?m)^%YAML 1\.1\n", "", text.getvalue())
-
-
-def _parse(text: str | bytes, origin: str) -> list[Any]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MantissaNoDotYAML1_1Warning)
-            return list(_yaml().load_all(text))
-    except MarkedYAMLError as error:
-        # Neither the offending line nor a duplicate's values are quoted: they may be secrets.
-        problem = error.problem.split(" with value")[0] if isinstance(error, DuplicateKeyError) else error.problem
-        raise InvalidManifest(f"{origin}, line {error.problem_mark.line + 1}: {problem}") from error
-    except (YAMLError, RecursionError) as error:
-        raise InvalidManifest(f"{origin}: not YAML in UTF-8 ({type(error).__name__})") from error
-
-
-def _as_stored(document: Any) -> Any:
+def _as_stored(value: Any, path: str = "", depth: int = 0) -> Any:
     """What the API server would keep: nulls are dropped, and 1e4 is a whole number."""
-    budget = iter(range(_MAX_VALUES))
-
-    def convert(value: Any, depth: int) -> Any:
-        if next(budget, None) is None or depth > 64:
-            raise InvalidManifest("the manifest expands without end; check its YAML aliases")
-        if isinstance(value, dict):
-            return {str(key): convert(item, depth + 1) for key, item in value.items() if item is not None}
-        if isinstance(value, list):
-            return [convert(item, depth + 1) for item in value]
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-
-    return convert(document, 0)
+    if depth > MAX_DEPTH:
+        raise InvalidManifest(f"{path[1:200]}: nested more than {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        entries = ((_as_stored(str(key), path), item) for key, item in value.items() if item is not None)
+        return {key: _as_stored(item, f"{path}.{key[:64]}", depth + 1) for key, item in entries}
+    if isinstance(value, list):
+        return [_as_stored(item, f"{path}[{number}]", depth + 1) for number, item in enumerate(value)]
+    if isinstance(value, str) and _SURROGATE.search(value):
+        try:  # JSON writes an emoji as two escapes, which YAML leaves apart
+            return value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError as error:
+            raise InvalidManifest(f"{path[1:]}: holds half of a \\u surrogate pair. Remove it.") from error
+    if isinstance(value, bytes | set):
+        raise InvalidManifest(f"{path[1:]}: Kubernetes has no {type(value).__name__}. Remove its YAML tag.")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _override(document: Json, setting: str) -> None:
     path, separator, text = setting.partition("=")
     keys = re.findall(r"[^.\[\]]+", path.removeprefix("spec."))
-    if not separator or not keys:
+    if not separator or not 0 < len(keys) < MAX_DEPTH:
         raise InvalidManifest(f"--set {path}: expected PATH=VALUE, as in training.maxSteps=5")
-    values = _parse(text, f"--set {path}")
+    values = load_documents(text, f"--set {path}")
     parent: Any = document
     for depth, key in enumerate(["spec", *keys]):
         index: Any = key
-        if isinstance(parent, list) and key.isdecimal() and int(key) < len(parent):
+        if isinstance(parent, list) and key.isdecimal() and len(key) < 9 and int(key) < len(parent):
             index = int(key)
         elif not isinstance(parent, dict):
             raise InvalidManifest(f"--set {path}: spec.{'.'.join(keys[: depth - 1])} has no entry {key}")
@@ -100,7 +58,7 @@ def validate_job(document: Json) -> TrainingJob:
     try:
         return TrainingJob.model_validate(_as_stored(document), by_alias=True, by_name=False)
     except ValidationError as error:
-        raise InvalidManifest("\n".join(describe_errors(error))) from error
+        raise InvalidManifest("\n".join(describe_errors(error, model=TrainingJob))) from error
 
 
 def load_job(path: Path | str, settings: Sequence[str] = ()) -> TrainingJob:
@@ -112,7 +70,7 @@ def load_job(path: Path | str, settings: Sequence[str] = ()) -> TrainingJob:
         raise InvalidManifest(f"{path}: {error.strerror}") from error
     if len(content) > MAX_MANIFEST_BYTES:
         raise InvalidManifest(f"{path}: larger than {MAX_MANIFEST_BYTES:,} bytes, so not a manifest")
-    jobs = [item for item in _parse(content, str(path)) if isinstance(item, dict) and item.get("kind") == KIND]
+    jobs = [item for item in load_documents(content, str(path)) if isinstance(item, dict) and item.get("kind") == KIND]
     if len(jobs) != 1:
         raise InvalidManifest(f"kind: {path} must hold exactly one {KIND}, and holds {len(jobs)}")
     document = _as_stored(jobs[0])

@@ -42,7 +42,8 @@ def amount(quantity: object) -> float:
 
 
 def _checked_quantity(value: int | str) -> int | str:
-    amount(value)
+    if amount(value) >= 2**63:
+        raise ValueError("is larger than any quantity that Kubernetes takes")
     return value
 
 

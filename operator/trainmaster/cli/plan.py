@@ -91,7 +91,7 @@ def plan(
         fail(failure.message, INVALID)
     problem = None if verdict.fits else refusal(planner, verdict).message
     kinds = CARDS if suggest and verdict.plan.memory_bytes else ()
-    options = {kind: found[1] for kind in kinds if (found := fewest_gpus(planner, kind))}
+    options = {kind: found.verdict().plan for kind in kinds if (found := fewest_gpus(planner, kind))}
     if style is Style.json:
         answer = verdict.plan.to_json() | {"fits": verdict.fits, "warnings": verdict.warnings}
         answer |= {"message": problem} if problem else {}

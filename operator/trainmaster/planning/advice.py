@@ -7,7 +7,6 @@ from typing import Any
 from trainmaster.api.adapters import Lora
 from trainmaster.api.placement import Gpu, GpuType
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.hardware import Hardware
@@ -22,15 +21,7 @@ def _changed(spec: Spec, section: str, **values: Any) -> Spec:
     return spec.model_copy(update={section: getattr(spec, section).model_copy(update=values)})
 
 
-def _comfortable(planner: Planner) -> Plan | None:
-    try:
-        verdict = planner.verdict()
-    except Failure:
-        return None
-    return None if verdict.is_close else verdict.plan
-
-
-def fewest_gpus(planner: Planner, kind: GpuType | None = None, least: int = 1) -> tuple[Spec, Plan] | None:
+def fewest_gpus(planner: Planner, kind: GpuType | None = None, least: int = 1) -> Planner | None:
     """Of the job's own card, or of another kind."""
     spec, hardware = planner.spec, planner.hardware
     gpu = spec.resources.gpu or Gpu()
@@ -42,8 +33,8 @@ def fewest_gpus(planner: Planner, kind: GpuType | None = None, least: int = 1) -
     for count in (1 << power for power in range((least - 1).bit_length(), _MOST_GPUS.bit_length())):
         per_node = min(count, _GPUS_PER_NODE)
         larger = _changed(spec, "resources", nodes=count // per_node, gpu=gpu.model_copy(update={"per_node": per_node}))
-        if plan := _comfortable(replace(planner, spec=larger, hardware=hardware)):
-            return larger, plan
+        if (found := replace(planner, spec=larger, hardware=hardware)).has_room():
+            return found
     return None
 
 
@@ -51,7 +42,7 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
     spec, resources = planner.spec, planner.spec.resources
 
     def helps(changed: Spec) -> bool:
-        return _comfortable(replace(planner, spec=changed)) is not None
+        return replace(planner, spec=changed).has_room()
 
     open_passes = _changed(spec, "training", micro_batch_size=None, activation_checkpointing=None)
     if helps(_changed(spec, "training", micro_batch_size=None)):
@@ -70,15 +61,15 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
     if not resources.gpu:
         yield f"raise resources.memory above {needed}"
     elif found := fewest_gpus(planner, least=resources.ranks + 1):
-        larger = found[0].resources
+        larger = found.spec.resources
         fields = f"resources.nodes: {larger.nodes}, resources.gpu.perNode: {larger.ranks_per_node}"
         yield f"use {larger.ranks} GPUs ({fields})"
     for kind in sorted(CARDS, key=lambda kind: CARDS[kind].mebibytes) if resources.gpu else ():
         other = _changed(spec, "resources", gpu=Gpu.model_validate({"type": kind, "perNode": resources.ranks_per_node}))
         hardware = replace(Hardware.stated(other.resources), engines=planner.hardware.engines)
-        if (hardware.memory or 0) > (planner.hardware.memory or 0) and _comfortable(
-            Planner(other, planner.shape, hardware)
-        ):
+        if (hardware.memory or 0) > (planner.hardware.memory or 0) and Planner(
+            other, planner.shape, hardware
+        ).has_room():
             yield f"set resources.gpu.type to {kind}"
             break
     if spec.task == "sft" and not spec.lora and helps(spec.model_copy(update={"lora": Lora()})):

@@ -79,13 +79,14 @@ def check_layout(spec: Spec, layout: Layout, shape: Shape | None) -> None:
             changed = replace(layout, **{name: value})  # type: ignore[arg-type]
             return not any(_indivisible(spec, changed, shape))
 
-        candidates = range(1, max(spec.resources.ranks, shape.layers if shape else 1) + 1)
+        whole = shape.layers if shape and name == "virtual_pipeline" else spec.resources.ranks
+        candidates = (number for number in range(1, whole + 1) if whole % number == 0)
         advice = _nearest(getattr(layout, name), candidates, works) or "Change resources too."
         raise Failure(Reason.INVALID_SPEC, f"spec.parallelism.{to_camel(name)}: {problem} {advice}")
 
     if _leaves_ranks_idle(spec, layout):
         batch, groups = spec.training.global_batch_size, spec.resources.ranks // layout.model_ranks
-        advice = _nearest(batch, range(groups, batch + groups + 1, groups), lambda _: True)
+        advice = _nearest(batch, range(max(groups, batch - batch % groups), batch + groups + 1, groups), lambda _: True)
         raise Failure(
             Reason.INVALID_SPEC,
             f"spec.training.globalBatchSize: {batch} is not divisible by the data-parallel size, {groups}. {advice}",

@@ -3,17 +3,19 @@
 from dataclasses import asdict, dataclass, field, replace
 
 from trainmaster.api.placement import Engine
+from trainmaster.api.reasons import Failure
 from trainmaster.api.recipe import Precision
 from trainmaster.api.report import MemoryParts, Plan
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount, format_bytes, format_duration, seconds
 from trainmaster.planning.environment import layout_variables
 from trainmaster.planning.hardware import Hardware
-from trainmaster.planning.layout import check_layout, stated_layout
+from trainmaster.planning.ineffective import ineffective_fields
+from trainmaster.planning.layout import Layout, check_layout, stated_layout
 from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
-from trainmaster.planning.search import RECOMPUTATIONS, fastest_first, plain_choice, working_layouts
-from trainmaster.planning.shapes import Shape, expected_shape
+from trainmaster.planning.search import RECOMPUTATIONS, fastest_first, leanest_choice, plain_choice, working_layouts
+from trainmaster.planning.shapes import Shape, check_limits, expected_shape
 from trainmaster.planning.speed import step_seconds
 from trainmaster.planning.templates import check_prompt_learning
 from trainmaster.planning.workload import Choice, Workload
@@ -63,10 +65,13 @@ class Planner:
         on_gpu: Precision = "bf16-mixed" if self.hardware.has_bf16 else "fp16-mixed"
         return self.spec.training.precision or (on_gpu if self.spec.resources.gpu else "fp32")
 
-    def verdict(self, steps_down: int = 0) -> Verdict:
-        """Raises a Failure if no layout obeys the engines' rules. `steps_down`: how often memory has run out."""
+    def _workload(self) -> Workload | None:
+        if not (self.shape and self.shape.understood):
+            return None
+        return Workload(self.spec, self.shape, self.length, self._precision, self.typical_length or self.length)
+
+    def _layouts(self) -> list[Layout]:
         spec, shape = self.spec, self.shape
-        check_prompt_learning(spec, self.length)
         layouts = working_layouts(spec, shape, self.hardware) if shape and shape.understood else []
         if not layouts or not (spec.resources.gpu and self.hardware.memory):
             # With nothing to search by, the stated layout stands, on whichever engine may run it.
@@ -76,10 +81,28 @@ class Planner:
             ]
             layouts = plain or (layouts if spec.resources.gpu else []) or [stated]
             check_layout(spec, layouts[0], shape)
-        work = None
-        if shape and shape.understood:
-            work = Workload(spec, shape, self.length, self._precision, self.typical_length or self.length)
-            choice, why = self._search(work, fastest_first(work, layouts, self.hardware))
+        return layouts
+
+    def has_room(self) -> bool:
+        """Whether some way to run it fits with room to spare. Much quicker than finding the fastest."""
+        try:
+            layouts, work = self._layouts(), self._workload()
+        except Failure:
+            return False
+        return work is None or any(self._has_room(work, layout) for layout in layouts)
+
+    def _has_room(self, work: Workload, layout: Layout) -> bool:
+        choice = leanest_choice(self.spec, layout)
+        return not self._is_close(work, choice, footprint(work, choice).total)
+
+    def verdict(self, steps_down: int = 0) -> Verdict:
+        """Raises a Failure if no layout obeys the engines' rules. `steps_down`: how often memory has run out."""
+        spec, shape = self.spec, self.shape
+        check_limits(spec.model.config)
+        check_prompt_learning(spec, self.length)
+        layouts, work = self._layouts(), self._workload()
+        if work:
+            choice, why = self._search(work, layouts)
         else:
             choice = plain_choice(spec, layouts[0], self.length)
             why = (
@@ -92,14 +115,18 @@ class Planner:
         if steps_down:
             why = "The first plan ran out of memory, so this one takes less."
         verdict = self._weighed(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
+        verdict.warnings.extend(ineffective_fields(spec))
         if steps_down:
             verdict.plan.steps_down = steps_down
             verdict.warnings.append(f"Ran out of GPU memory, and stepped down to {_passes(choice)}.")
         return verdict
 
-    def _search(self, work: Workload, choices: list[Choice]) -> tuple[Choice, str]:
-        capacity = self.hardware.memory
-        if capacity is None:
+    def _search(self, work: Workload, layouts: list[Layout]) -> tuple[Choice, str]:
+        # A layout that is short of memory at its leanest need not be tried in all its other forms.
+        roomy = [layout for layout in layouts if self._has_room(work, layout)]
+        tightest = sorted(layouts, key=lambda layout: footprint(work, leanest_choice(self.spec, layout)).total)[:8]
+        choices = fastest_first(work, roomy or tightest, self.hardware)
+        if self.hardware.memory is None:
             return choices[0], "The memory at hand is not known, so the plan is the plainest that suits the spec."
         totals = []
         for number, choice in enumerate(choices):

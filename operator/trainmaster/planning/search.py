@@ -19,12 +19,16 @@ RECOMPUTATIONS: tuple[Recomputation, ...] = ("none", "selective", "full")
 _CAUTIOUS_TOKENS = 2048
 _CAUTIOUS_COPY_BYTES = 2 << 30
 _MOST_TOKENS = 65_536
+_MOST_DEGREES = 8
+_MOST_SIZES = 6
 # A run keeps its engine for good, and FSDP2 takes every model and method, so Megatron must be clearly faster.
 _MEGATRON_HANDICAP = 1.5
 
 
 def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    """Of many, an even spread that keeps the first and the last, so that no search takes long."""
+    found = [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    return sorted({found[round(place * (len(found) - 1) / (_MOST_DEGREES - 1))] for place in range(_MOST_DEGREES)})
 
 
 def _layouts(spec: Spec, shape: Shape, engines: tuple[Engine, ...]) -> Iterator[Layout]:
@@ -58,7 +62,7 @@ def _choices(work: Workload, layout: Layout, cautious: bool) -> Iterator[Choice]
     training, stated_keep = work.spec.training, work.spec.parallelism.keep_gathered
     examples = work.examples_per_rank(layout)
     most = max(1, min(examples, (_CAUTIOUS_TOKENS if cautious else _MOST_TOKENS) // work.length))
-    sizes = {most, *(1 << power for power in range(most.bit_length()))}
+    sizes = {1, most, *(1 << power for power in range(most.bit_length())[-_MOST_SIZES:])}
     copy_is_small = work.number_bytes * work.shape.parameters + 4 * work.trained_parameters <= _CAUTIOUS_COPY_BYTES
     keeps = (True, False) if layout.engine == "fsdp2" and (copy_is_small or not cautious) else (False,)
     for recomputation, size, keep in itertools.product(
@@ -67,6 +71,11 @@ def _choices(work: Workload, layout: Layout, cautious: bool) -> Iterator[Choice]
         keeps if stated_keep is None else [stated_keep],
     ):
         yield Choice(layout, size, recomputation, keep)
+
+
+def leanest_choice(spec: Spec, layout: Layout) -> Choice:
+    training, keep = spec.training, bool(spec.parallelism.keep_gathered)
+    return Choice(layout, training.micro_batch_size or 1, training.activation_checkpointing or "full", keep)
 
 
 def fastest_first(work: Workload, layouts: list[Layout], hardware: Hardware) -> list[Choice]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from trainmaster.api.base import Json
 from trainmaster.api.inputs import Model
+from trainmaster.api.reasons import Failure, Reason
 from trainmaster.planning.presets import PRESETS
 
 ENCODERS = ("bert", "megatron-bert")
@@ -13,6 +14,8 @@ ENCODERS = ("bert", "megatron-bert")
 _GATED = ("llama", "mistral", "qwen2", "qwen3")
 UNDERSTOOD = (*_GATED, "gpt2", *ENCODERS)
 _MOST_LAYERS = 4096
+_LARGEST_SIZE = 2**21
+_SIZE_KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 _GPT2_KEYS = {
     "n_layer": "num_hidden_layers",
     "n_embd": "hidden_size",
@@ -173,7 +176,17 @@ class Shape:
 
 
 def _is_size(value: object) -> bool:
-    return type(value) is int and 0 < value <= 2**21
+    return type(value) is int and 0 < value <= _LARGEST_SIZE
+
+
+def check_limits(config: Json, field: str = "config.") -> None:
+    """They lie far above any model that has been trained."""
+    limits = {"num_hidden_layers": _MOST_LAYERS} | dict.fromkeys(_SIZE_KEYS, _LARGEST_SIZE)
+    for key, value in config.items():
+        if key == "model_type" and len(str(value)) > 256:
+            raise Failure(Reason.INVALID_SPEC, f"spec.model.{field}{key}: longer than 256 characters. Shorten it.")
+        if isinstance(value, int | float) and value > (limit := limits.get(_GPT2_KEYS.get(key, key), value)):
+            raise Failure(Reason.INVALID_SPEC, f"spec.model.{field}{key}: the limit is {limit:,}. Lower it.")
 
 
 def expected_shape(model: Model) -> Shape | None:

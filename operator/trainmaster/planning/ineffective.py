@@ -1,0 +1,65 @@
+"""Fields that are accepted, and that the rest of the spec leaves without effect."""
+
+from collections.abc import Iterator
+
+from pydantic.alias_generators import to_camel
+
+from trainmaster.api.base import Section
+from trainmaster.api.spec import Spec
+
+_NOT_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".txt", ".md")
+
+
+def ineffective_fields(spec: Spec) -> list[str]:
+    found = (*_of_data(spec), *_of_the_recipe(spec), *_of_pods(spec))
+    return [f"spec.{field} has no effect: {why}." for field, why in found][:4]
+
+
+def _changed(section: Section, *names: str) -> list[str]:
+    """Those that differ from their defaults."""
+    return [to_camel(name) for name in names if getattr(section, name) != type(section).model_fields[name].default]
+
+
+def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
+    data = spec.data
+    if spec.task == "pretrain":
+        for name in _changed(data, "overlong"):
+            yield f"data.{name}", "pre-training cuts documents into sequences, and loses nothing"
+    for name in _changed(data, "format") if data.mock else ():
+        yield f"data.{name}", "mock data has no rows"
+    if data.train and len(data.train) == 1 and data.train[0].weight:
+        yield "data.train[0].weight", "there is only one source"
+    for role, sources in (("train", data.train), ("validation", data.validation)):
+        for number, entry in enumerate(sources or ()):
+            field, ending = f"data.{role}[{number}]", f".{entry.file_type}" if entry.file_type else entry.source.lower()
+            if (entry.format or data.format) == "tokens":
+                for name in _changed(entry, "columns", "file_type", "delimiter", "encoding"):
+                    yield f"{field}.{name}", "token files hold no rows"
+            elif entry.delimiter and ending.endswith((*_NOT_TABLES, ".text")):
+                yield f"{field}.delimiter", "the file is no CSV or TSV"
+            elif entry.encoding and ending.endswith((".parquet", ".arrow")):
+                yield f"{field}.encoding", "Parquet and Arrow are always UTF-8"
+
+
+def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
+    data, optimizer, steps = spec.data, spec.optimizer, spec.training.max_steps
+    if optimizer.schedule == "constant":
+        # The warm-up is a share of decaySteps, unless it is given in steps.
+        names = ("min_learning_rate", *(["decay_steps"] if optimizer.warmup_steps is not None else []))
+        for name in _changed(optimizer, *names):
+            yield f"optimizer.{name}", "a constant schedule does not decay"
+    if spec.evaluation.max_examples and not (data.validation or data.validation_fraction or data.test_fraction):
+        yield "evaluation.maxExamples", "nothing is held out. Set data.validation or data.validationFraction"
+    if not spec.checkpoints.enabled:
+        for name in _changed(spec.checkpoints, "every_steps", "interval", "background", "keep_last", "keep_best"):
+            yield f"checkpoints.{name}", "checkpoints.enabled is false"
+    if spec.profiling and steps and spec.profiling.start_step > steps:
+        yield "profiling", f"it starts at step {spec.profiling.start_step}, and the run ends at step {steps}"
+
+
+def _of_pods(spec: Spec) -> Iterator[tuple[str, str]]:
+    pod = spec.pod_template.spec
+    if pod.get("restartPolicy", "Never") != "Never":
+        yield "podTemplate.spec.restartPolicy", "retries follow runPolicy.backoffLimit"
+    if "terminationGracePeriodSeconds" in pod:
+        yield "podTemplate.spec.terminationGracePeriodSeconds", "set runPolicy.gracePeriod instead"
