@@ -24,7 +24,8 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 class JobFailed(Exception):
     def __init__(self, status: Status) -> None:
-        super().__init__(f"{status.reason}: {status.message}")
+        cause = status.refused_edit or status
+        super().__init__(f"{cause.reason}: {cause.message}")
         self.status = status
 
 
@@ -71,14 +72,14 @@ class Client:
         return Status.model_validate(self._read(name).get("status", {}))
 
     def follow(self, name: str, timeout: float | None = None) -> Iterator[Status]:
-        """The status at each change, up to the one in which the present spec has succeeded or failed."""
+        """The status at each change, up to the one in which the present spec has succeeded, failed or been refused."""
         deadline, last = time.monotonic() + (math.inf if timeout is None else timeout), None
         while True:
             body = self._read(name)
             status = Status.model_validate(body.get("status", {}))
             if status != last:
                 yield (last := status)
-            if _has_ended(body, status):
+            if _has_ended(body, status) or _is_refused(body, status):
                 return
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"TrainingJob {name} is still {status.phase}: {status.message}")
@@ -88,7 +89,7 @@ class Client:
         """Returns once the job has succeeded. Raises JobFailed, or TimeoutError."""
         for status in self.follow(name, timeout):
             last = status
-        if last.phase == "Failed":
+        if last.phase == "Failed" or last.refused_edit:
             raise JobFailed(last)
         return last
 
@@ -139,3 +140,7 @@ class Client:
 
 def _has_ended(body: Json, status: Status) -> bool:
     return status.finished and status.observed_generation == body["metadata"]["generation"]
+
+
+def _is_refused(body: Json, status: Status) -> bool:
+    return status.refused_edit is not None and status.refused_edit.generation == body["metadata"]["generation"]

@@ -130,11 +130,10 @@ class Kube:
             (404, 409), "PUT", resource.path(body["metadata"]["namespace"], body["metadata"]["name"]), body
         )
 
-    def create(self, resource: Resource, body: Json) -> Json | None:
+    def create(self, resource: Resource, body: Json, dry_run: bool = False) -> Json | None:
         """None if it exists already. A misspelt field is refused, where the default is to drop it."""
-        return self._unless(
-            (409,), "POST", resource.path(body["metadata"]["namespace"]), body, fieldValidation="Strict"
-        )
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return self._unless((409,), "POST", resource.path(body["metadata"]["namespace"]), body, **query)
 
     def delete(self, resource: Resource, namespace: str, name: str, uid: str | None = None) -> None:
         options = {"propagationPolicy": "Background"} | ({"preconditions": {"uid": uid}} if uid else {})

@@ -14,6 +14,8 @@ from trainmaster.api.report import Outcome
 LIMIT = 2
 RANKS = st.sampled_from([(0,), (1,), (0, 1)])
 WORDS = st.sampled_from([None, "Completed", "Crashed", "CollectiveFailed", "Preempted", "BadData", "Stalled"])
+EDITS = [{"image": "b"}, *({"runPolicy": {"suspend": value}} for value in (True, False))]
+EDITS += [{"parallelism": {"tensor": value}} for value in (3, None)]  # 3 is refused
 has_pods = precondition(lambda self: self.sim.status.attempts)
 
 
@@ -32,9 +34,12 @@ class AnyOrder(RuleBasedStateMachine):
 
     def _one_pass(self, acts):
         sim, live = self.sim, self.sim.status.live_attempt
-        current = live and live.spec_digest == sim.job.spec.pod_digest()
+        current = live and live.spec_digest == sim.job.spec.pod_digest() == sim.status.accepted_digest
+        accepted = sim.status.accepted_digest
         said = [pod.exit.outcome.reason for pod in self._pods() if pod.exit and pod.exit.outcome]
         decision = sim.decide(acts)
+        if live and live.child_uid and sim.job.spec.parallelism.tensor and live.spec_digest == accepted:
+            assert sim.status.last_attempt.reason != "SpecChanged", "a bad edit stops nothing"
         if current and "Completed" in said:
             assert sim.status.phase == "Succeeded"
         elif current and "BadData" in said:
@@ -98,7 +103,7 @@ class AnyOrder(RuleBasedStateMachine):
             replace(pod, delete_by=grace) if pod.attempt == child.attempt else pod for pod in self.sim.pods
         ]
 
-    @rule(change=st.sampled_from([{"runPolicy": {"suspend": True}}, {"runPolicy": {"suspend": False}}, {"image": "b"}]))
+    @rule(change=st.sampled_from(EDITS))
     def the_job_is_edited(self, change):
         self.sim.change_spec(**change)
         self.faults_since_edit = 0

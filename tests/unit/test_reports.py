@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import json
 import urllib.request
 
 import pytest
@@ -42,8 +43,8 @@ def test_the_operator_and_prometheus_read_the_supervisor():
 
 @pytest.mark.parametrize(
     "answer",
-    ["silence", "{}" + " " * 20_000, "<html>", '{"progress": {"step": 1, "maxSteps": 1, "loss": NaN}}'],
-    ids=["silent", "huge", "not JSON", "NaN"],
+    ["silence", "{}" + " " * 20_000, "<html>"],
+    ids=["silent", "huge", "not JSON"],
 )
 def test_a_bad_report_is_ignored(answer):
     async def handle(_):
@@ -71,6 +72,10 @@ def test_a_bad_report_is_ignored(answer):
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "GpuFault"),
         (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "CollectiveFailed"),
         (KeyError("x"), "Crashed"),
+        (OSError(errno.EDQUOT, "in another language"), "StorageFull"),
+        (OSError(errno.EIO, "in another language"), "StorageUnreachable"),
+        (OSError(errno.ESTALE, "in another language"), "StorageUnreachable"),
+        (Exception("Error while serializing: I/O error: x (os error 28)"), "StorageFull"),
         (
             RuntimeError("NCCL error in: x.cpp:1, unhandled cuda error\nCuda failure 2 'out of memory'"),
             "GpuOutOfMemory",
@@ -81,6 +86,14 @@ def test_a_bad_report_is_ignored(answer):
 )
 def test_exceptions_get_names(error, reason):
     assert name_failure(error).reason == reason
+
+
+def test_a_report_is_read_as_far_as_it_is_understood():
+    progress = {"step": 1, "maxSteps": 2, "loss": "high"}
+    body = {"stage": "Judging", "progress": progress, "plan": {"engine": 3}, "warnings": ["w" * 2000] * 2, "new": 1}
+    report = Report.parse(json.dumps(body).encode())
+    assert (report.stage, report.progress, report.plan) == ("Judging", Progress(step=1, max_steps=2), None)
+    assert report.warnings == ["w" * 1500] * 2
 
 
 def test_secrets_are_redacted(monkeypatch):

@@ -55,6 +55,7 @@ def test_allow_lists_reach_every_place_that_names_something(pod, allowed):
         (lambda sim: sim.start().end(0, reason="BadData").settle(), "Degraded", "Stalled"),
         (lambda sim: sim.start().end(0, reason="Completed").settle(), "Healthy", "Ready"),
         (lambda sim: sim.edit(runPolicy={"suspend": True}), "Suspended", "Ready"),
+        (lambda sim: sim.start().edit(parallelism={"tensor": 3}), "Degraded", "Stalled"),
     ],
 )
 def test_argo_cd_and_flux_read_each_phase(history, argo, flux):

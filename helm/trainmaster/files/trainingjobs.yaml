@@ -1496,6 +1496,9 @@ spec:
                     lastStep:
                       type: integer
                       description: The last step that it finished.
+                    signature:
+                      type: string
+                      description: Identifies the Python error that ended it, and the step.
                   required:
                   - number
                   - name
@@ -1530,6 +1533,30 @@ spec:
                 format: date-time
                 type: string
                 description: When the job succeeded or failed.
+              refusedEdit:
+                properties:
+                  generation:
+                    description: The generation that was refused.
+                    type: integer
+                  reason:
+                    description: Why, in one word.
+                    type: string
+                  message:
+                    description: Why, and what to change.
+                    type: string
+                required:
+                - generation
+                - reason
+                - message
+                type: object
+                description: Set while the present spec cannot run, and the job goes on with acceptedSpec.
+              acceptedSpec:
+                type: object
+                description: The last spec that passed the checks, without env and podTemplate, which may hold secrets.
+                x-kubernetes-preserve-unknown-fields: true
+              acceptedDigest:
+                type: string
+                description: Identifies that spec, with its env and podTemplate.
             type: object
             description: What has happened so far.
             default:

@@ -1,11 +1,12 @@
 """What the operator tells a trainer, and what the trainer tells back. The operator trusts none of the latter."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AwareDatetime, Field, ValidationError
 
 from trainmaster.api.base import Json, Record
-from trainmaster.api.reasons import Reason
+from trainmaster.api.reasons import Reason, Retry
 
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
 REPORT_PORT = 9464
@@ -131,28 +132,57 @@ class Findings(Record):
     model: Place | None = Field(None, description="The trained model or adapter, once it is committed.")
 
 
+R = TypeVar("R", bound=Record)
+
+
+def _as_far_as_understood(model: type[R], content: str | bytes) -> R | None:
+    """A trainer may be newer than the operator. What does not validate is cut or left out, and the rest is kept."""
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    for _ in range(50):
+        try:
+            return model.model_validate(document)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        owner, key, value = None, None, document
+        for part in problem["loc"]:  # it ends early at an object that lacks a field, which then goes as a whole
+            if isinstance(value, list) or (isinstance(value, dict) and part in value):
+                owner, key, value = value, part, value[part]  # type: ignore[index]
+        if owner is None:
+            return None
+        _shorten_or_drop(owner, key, problem.get("ctx", {}).get("max_length"))
+    return None
+
+
+def _shorten_or_drop(owner: Any, key: Any, most: int | None) -> None:
+    if most and isinstance(owner[key], str | list):
+        owner[key] = owner[key][:most]
+    else:
+        del owner[key]
+
+
 class Report(Findings):
-    stage: Stage = "Connecting"
+    stage: Word = "Connecting"  # a Stage, or one of a later release
     restarts: Count = 0  # of the ranks, within these pods
     last_restart: Place | None = None  # why
 
     @classmethod
     def parse(cls, body: bytes) -> "Report | None":
-        try:
-            return cls.model_validate_json(body) if len(body) <= MAX_REPORT_BYTES else None
-        except ValidationError:
-            return None
+        return _as_far_as_understood(cls, body) if len(body) <= MAX_REPORT_BYTES else None
 
 
 class Outcome(Record):
     """A pod's last word, in its termination message."""
 
-    format_version: Literal[1] = 1
+    format_version: int = 1
     reason: Word
     message: Message
     report: Report | None = None
     node: Count | None = None  # where the fault began, which may be another pod
-    signature: Word | None = None  # of an error of the program's own
+    signature: Word | None = None  # of an error of the program's own, with its step
+    final: bool | None = None  # no retry can help, whatever the reason would mean otherwise
 
     @classmethod
     def of(cls, reason: Reason, message: str) -> "Outcome":
@@ -161,10 +191,15 @@ class Outcome(Record):
 
     @classmethod
     def parse(cls, text: str) -> "Outcome | None":
-        try:
-            return cls.model_validate_json(text)
-        except ValidationError:
-            return None
+        return _as_far_as_understood(cls, text)
+
+    def as_recurring(self) -> "Outcome":
+        message = f"{self.message[:1200]} It happened twice at the same step, so it is not tried again."
+        return self.model_copy(update={"final": True, "message": message})
+
+    @property
+    def retry(self) -> Retry:
+        return Retry.NEVER if self.final else self.cause.retry
 
     @property
     def cause(self) -> Reason:
@@ -184,4 +219,4 @@ class Outcome(Record):
 
 
 def root_cause(outcomes: list[Outcome]) -> Outcome:
-    return min(outcomes, key=lambda outcome: outcome.cause.precedence)
+    return min(outcomes, key=lambda outcome: (outcome.cause.precedence, not outcome.final))

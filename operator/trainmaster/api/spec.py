@@ -16,7 +16,7 @@ from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
 from trainmaster.api.recipe import Checkpoints, Evaluation, Optimizer, Output, Tracking, Training
 
-_POLICY_OF_PODS = ("gracePeriod", "stallTimeout", "restartsInPlace")
+POLICY_OF_PODS = ("gracePeriod", "stallTimeout", "restartsInPlace")
 
 
 def _needs_validation(field: str, condition: str, is_set: Callable[["Spec"], object]) -> Rule:
@@ -115,11 +115,11 @@ class Spec(Section):
     def for_trainer(self) -> Json:
         """What the trainer is told. Pod settings stay out: they may hold secrets, and this lands in run.json."""
         told = self.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=set(self.POD_FIELDS))
-        return told | {"runPolicy": {key: self.run_policy.to_json()[key] for key in _POLICY_OF_PODS}}
+        return told | {"runPolicy": {key: self.run_policy.to_json()[key] for key in POLICY_OF_PODS}}
 
     def pod_digest(self) -> str:
         """Changes exactly when running pods are out of date. New optional fields leave it as it is."""
         stated = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         policy = stated.pop("runPolicy", {})
-        stated |= {key: policy[key] for key in _POLICY_OF_PODS if key in policy}
+        stated |= {key: policy[key] for key in POLICY_OF_PODS if key in policy}
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from trainmaster.api.base import Record
+from trainmaster.api.base import Json, Record
 from trainmaster.api.placement import Launcher
 from trainmaster.api.report import Findings
 
@@ -42,6 +42,13 @@ class Attempt(Record):
     message: str | None = Field(None, description="Why it ended, for a person.")
     faulty_node: str | None = Field(None, description="The node on which its fault began, if a node may be to blame.")
     last_step: int | None = Field(None, description="The last step that it finished.")
+    signature: str | None = Field(None, description="Identifies the Python error that ended it, and the step.")
+
+
+class RefusedEdit(Record):
+    generation: int = Field(description="The generation that was refused.")
+    reason: str = Field(description="Why, in one word.")
+    message: str = Field(description="Why, and what to change.")
 
 
 class Status(Findings):
@@ -62,6 +69,13 @@ class Status(Findings):
         None, description="Nodes that failed twice. New pods go elsewhere if they can."
     )
     finished_at: datetime | None = Field(None, description="When the job succeeded or failed.")
+    refused_edit: RefusedEdit | None = Field(
+        None, description="Set while the present spec cannot run, and the job goes on with acceptedSpec."
+    )
+    accepted_spec: Json | None = Field(
+        None, description="The last spec that passed the checks, without env and podTemplate, which may hold secrets."
+    )
+    accepted_digest: str | None = Field(None, description="Identifies that spec, with its env and podTemplate.")
 
     @property
     def last_attempt(self) -> Attempt | None:

@@ -53,7 +53,7 @@ def watch(name: Name, namespace: Namespace = None) -> None:
     with _client(namespace) as client, Screen(name) as screen:
         for status in client.follow(name):
             screen.show(status, client.events(name))
-    raise typer.Exit(0 if status.phase == "Succeeded" else 1)
+    raise typer.Exit(0 if status.phase == "Succeeded" and not status.refused_edit else 1)
 
 
 @app.command()

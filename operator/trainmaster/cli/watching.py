@@ -65,6 +65,8 @@ class Screen:
 
     def _parts(self, status: Status, events: list[Json]) -> Iterator[RenderableType]:
         yield printable(f"{self._name}: {status.phase} ({status.reason}). {status.message}")
+        if refused := status.refused_edit:
+            yield printable(f"The edit was refused ({refused.reason}): {refused.message}")
         if progress := status.progress:
             bar = Table.grid(padding=(0, 1))
             bar.add_row(ProgressBar(progress.max_steps, progress.step, width=24), figures(status))

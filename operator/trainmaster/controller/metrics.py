@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+from pydantic import ValidationError
 
 from trainmaster.api.base import Json
 from trainmaster.api.gauges import PROGRESS_GAUGES, progress_values
@@ -52,7 +53,10 @@ class JobCollector(Collector):
             name: GaugeMetricFamily(f"trainmaster_job_{name}", text, labels=_LABELS) for name, text in _GAUGES.items()
         }
         for job in self._jobs():
-            status = Status.model_validate(job.get("status", {}))
+            try:
+                status = Status.model_validate(job.get("status", {}))
+            except ValidationError:
+                continue  # its passes fail and are counted; the other jobs' series must not go with it
             labels = [job["metadata"]["namespace"], job["metadata"]["name"]]
             phase.add_metric([*labels, status.phase], 1)
             for name, value in job_values(status, datetime.now(UTC)).items():

@@ -135,6 +135,8 @@ class Controller:
 
     async def _poll_pod(self, session: aiohttp.ClientSession, uid: str, entry: Entry, pod: Pod) -> None:
         report = await fetch_report(session, pod.address) if pod.address else None
-        if report and report != entry.reports.get(pod.attempt):
+        if report is None:  # what a trainer said once is no proof of what it does now
+            entry.reports.pop(pod.attempt, None)
+        elif report != entry.reports.get(pod.attempt):
             entry.reports[pod.attempt] = report
             self._queue.add(uid)

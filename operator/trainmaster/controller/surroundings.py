@@ -9,7 +9,7 @@ from typing import Any
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
-from trainmaster.api.job import TrainingJob
+from trainmaster.api.spec import Spec
 from trainmaster.reconcile.model import Child, Cluster, Obstacle
 from trainmaster.reconcile.policy import Policy
 
@@ -30,10 +30,11 @@ class Surroundings:
             answers[key] = read(*arguments)
         return answers[key]
 
-    def cluster(self, job: TrainingJob) -> Cluster:
-        namespace, get = job.metadata.namespace or "default", functools.partial(self._recent, self._kube.get)
-        claims = {name: get(api.CLAIMS, namespace, name) for name in job.spec.claims()}
-        serves = job.spec.run_policy.launcher != "job" and self._recent(self._kube.serves, api.PYTORCH_JOBS)
+    def cluster(self, namespace: str, specs: list[Spec]) -> Cluster:
+        get = functools.partial(self._recent, self._kube.get)
+        claims = {name: get(api.CLAIMS, namespace, name) for spec in specs for name in spec.claims()}
+        may_use = any(spec.run_policy.launcher != "job" for spec in specs)
+        serves = may_use and self._recent(self._kube.serves, api.PYTORCH_JOBS)
         space: Json = (serves and get(api.NAMESPACES, None, namespace)) or {"metadata": {}}
         return Cluster(
             serves_pytorchjob=serves,

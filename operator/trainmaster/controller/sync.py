@@ -1,11 +1,14 @@
 """One pass over one job against the API server: observe, decide, store, act."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
+from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import InvalidManifest, validate_job
 from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
@@ -13,9 +16,11 @@ from trainmaster.controller.cache import Entry
 from trainmaster.controller.events import Announcer
 from trainmaster.controller.observe import read_child, read_pod
 from trainmaster.controller.surroundings import Surroundings, without_values
-from trainmaster.reconcile.model import Child, Decision, Observed, Obstacle
+from trainmaster.reconcile.admission import admit_job, next_status
+from trainmaster.reconcile.edits import accepted_digest, last_good_job
+from trainmaster.reconcile.model import Child, Cluster, Decision, Observed, Obstacle
 from trainmaster.reconcile.policy import Policy
-from trainmaster.reconcile.reconciler import reconcile, refuse_unreadable
+from trainmaster.reconcile.reconciler import note_operator_error, reconcile, refuse_unreadable
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.names import UID_LABEL
 from trainmaster.rendering.pod import TrainerImage
@@ -41,6 +46,23 @@ class Syncer:
         self._beside = ThreadPoolExecutor(4, thread_name_prefix="service")
 
     def sync(self, body: Json, entry: Entry, confirm: bool) -> PassResult:
+        try:
+            return self._sync(body, entry, confirm)
+        except (api.ApiError, *api.NETWORK_ERRORS):
+            raise
+        except Exception as error:
+            with contextlib.suppress(Exception):  # the first error is the one to log
+                self._report_error(body, error)
+            # A future cannot carry every kind. With StopIteration it would never end, and its worker would be lost.
+            raise RuntimeError("The pass failed") from error
+
+    def _report_error(self, body: Json, error: Exception) -> None:
+        before = Status.model_validate(body.get("status", {}))
+        status = note_operator_error(before, body["metadata"]["generation"], error, datetime.now(UTC))
+        if not (before.live_attempt or before.finished or status == before):
+            self._kube.replace_status(api.TRAINING_JOBS, body, status.to_json())
+
+    def _sync(self, body: Json, entry: Entry, confirm: bool) -> PassResult:
         now = datetime.now(UTC).replace(microsecond=0)
         stale: list[str] = []
         if confirm:
@@ -55,19 +77,12 @@ class Syncer:
 
         before = Status.model_validate(body.get("status", {}))
         observed = self._observe(body, before, entry, now)
-        job = None
-        try:
-            job = validate_job({key: body[key] for key in ("apiVersion", "kind", "metadata", "spec")})
-        except InvalidManifest as problems:
-            decision = refuse_unreadable(before, body["metadata"]["generation"], str(problems), observed, now)
-        else:
-            decision = reconcile(job, before, observed, now)
-            if decision.needs_cluster and (confirm or not before.attempts):
-                decision = reconcile(job, before, replace(observed, cluster=self._surroundings.cluster(job)), now)
+        decision = self._decide(body, before, observed, now, may_read=confirm or not before.attempts)
         # Before the first attempt there is only the job itself to confirm, which the write's precondition does.
         if not confirm and before.attempts and _is_consequential(before, decision):
-            return self.sync(body, entry, confirm=True)
+            return self._sync(body, entry, confirm=True)
 
+        job = decision.job
         objects = render_attempt(job, decision.status, self._default_image) if job and decision.create else []
         # A Service runs nothing, so unlike the child it need not wait until its attempt is recorded.
         early = [self._beside.submit(self._create, each) for each in objects[:-1]]
@@ -77,7 +92,7 @@ class Syncer:
                 return (
                     PassResult(body, wake_at=now + timedelta(seconds=1), stale=stale)
                     if confirm
-                    else self.sync(body, entry, True)
+                    else self._sync(body, entry, True)
                 )
             body = stored
         result = PassResult(body, decision.wake_at, stale=stale)
@@ -95,6 +110,29 @@ class Syncer:
         for event in decision.events:
             self._announcer.announce(body, event, now)
         return result
+
+    def _decide(self, body: Json, before: Status, observed: Observed, now: datetime, may_read: bool) -> Decision:
+        document = {key: body[key] for key in ("apiVersion", "kind", "metadata", "spec")}
+        try:
+            decide = partial(reconcile, job := validate_job(document), before)
+        except InvalidManifest as problems:
+            decide, job = partial(refuse_unreadable, document, before, str(problems)), None
+        decision = decide(observed, now)
+        if not (decision.needs_cluster and may_read):
+            return decision
+        specs = [each.spec for each in (job, last_good_job(document, before)) if each]
+        cluster = self._surroundings.cluster(body["metadata"]["namespace"], specs)
+        decision = decide(replace(observed, cluster=cluster), now)
+        if job and before.live_attempt and accepted_digest(decision.status) not in (None, accepted_digest(before)):
+            cluster = replace(cluster, child_refusal=self._try_child(job, before, cluster))
+            return decide(replace(observed, cluster=cluster), now) if cluster.child_refusal else decision
+        return decision
+
+    def _try_child(self, job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | None:
+        """Only the API server knows all that a pod may hold. A quota's refusal may pass once the old pods are gone."""
+        trial = next_status(job, cluster, status, admit_job(job, cluster, status))
+        answer = self._create(render_attempt(job, trial, self._default_image)[-1], dry_run=True)
+        return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None
 
     def _refresh(self, body: Json, entry: Entry) -> list[str]:
         namespace, selector = body["metadata"]["namespace"], f"{UID_LABEL}={body['metadata']['uid']}"
@@ -123,10 +161,10 @@ class Syncer:
             refusal = self._surroundings.pod_refusal(body["metadata"]["namespace"], child)
         return replace(observed, report=entry.reports.get(attempt.number), refusal=refusal)
 
-    def _create(self, body: Json) -> Json | Obstacle | None:
+    def _create(self, body: Json, dry_run: bool = False) -> Json | Obstacle | None:
         """None if it was there already."""
         try:
-            return self._kube.create(api.BY_KIND[body["kind"]], body)
+            return self._kube.create(api.BY_KIND[body["kind"]], body, dry_run)
         except api.ApiError as error:
             if error.status not in (400, 403, 404, 422):
                 raise

@@ -13,6 +13,7 @@ from trainmaster.api.status import Attempt, Status
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner, Verdict
 from trainmaster.reconcile.model import Cluster, Obstacle
+from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.names import child_name
 from trainmaster.rendering.pod import TrainerImage, pod_template
 
@@ -26,9 +27,13 @@ def admit_job(job: TrainingJob, cluster: Cluster, status: Status) -> Verdict:
     if status.plan and status.checkpoints and last and last.output == job.spec.output.location:
         planner = planner.keeping(status.plan.engine)
     verdict = admit(planner)
-    trial = new_attempt(job, status, cluster, datetime.min)
-    _check_pod(job, Status(plan=verdict.plan, attempts=[trial]), cluster)
+    _check_pod(job, next_status(job, cluster, status, verdict), cluster)
     return verdict
+
+
+def next_status(job: TrainingJob, cluster: Cluster, status: Status, verdict: Verdict) -> Status:
+    """Enough of it to render the next attempt."""
+    return Status(plan=verdict.plan, attempts=[new_attempt(job, status, cluster, datetime.min)])
 
 
 def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetime) -> Attempt:
@@ -50,18 +55,20 @@ def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
     spec = job.spec
     try:
         cluster.policy.check(spec)
+        render_attempt(job, status, TrainerImage())
         pod = pod_template(job, status, TrainerImage())["spec"]
         container = pod["containers"][0]
         mounts = {PurePosixPath(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
         volumes = {volume["name"]: set(volume) for volume in pod["volumes"]}
         orders = next(variable["value"] for variable in container["env"] if variable["name"] == ASSIGNMENT_VARIABLE)
-    except (KeyError, TypeError, AttributeError) as error:
+        size = len(orders)
+    except (LookupError, TypeError, AttributeError, ValueError, StopIteration) as error:
         raise Failure(
             Reason.INVALID_SPEC,
-            f"spec.podTemplate.spec: not shaped like a pod's spec ({type(error).__name__}: {error}). "
+            f"spec.podTemplate.spec: not shaped like a pod's spec ({type(error).__name__}: {str(error)[:200]}). "
             "Containers, volumes and variables each need a name, and mounts a name and a mountPath.",
         ) from error
-    if len(orders) > _MAX_VARIABLE_BYTES:
+    if size > _MAX_VARIABLE_BYTES:
         raise Failure(Reason.INVALID_SPEC, f"spec: larger than {_MAX_VARIABLE_BYTES:,} bytes as JSON; shorten it.")
 
     output = Location.parse(spec.output.location)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from trainmaster.api.reasons import Reason, Retry
-from trainmaster.api.status import Condition, Status
+from trainmaster.api.status import Condition, RefusedEdit, Status
 from trainmaster.reconcile.model import Event
 
 Truth = Literal["True", "False", "Unknown"]
@@ -20,18 +20,27 @@ def conditions(status: Status, now: datetime) -> list[Condition]:
         "Reconciling": "True" if phase in ("Pending", "Queued", "Starting", "Restarting") else "False",
         "Stalled": "True" if phase == "Failed" else "False",
     }
+    words = dict.fromkeys(truths, (status.reason, status.message))
+    if (refused := status.refused_edit) and phase != "Failed":
+        # What is applied is not what runs, which a GitOps tool must show as a failure.
+        truths |= {"Ready": "False", "Reconciling": "False", "Stalled": "True"}
+        words |= dict.fromkeys(("Ready", "Reconciling", "Stalled"), ("EditRefused", _refusal(refused)))
     since = {(condition.type, condition.status): condition.last_transition_time for condition in status.conditions}
     return [
         Condition(
             type=kind,
             status=truth,
-            reason=status.reason,
-            message=status.message,
+            reason=words[kind][0],
+            message=words[kind][1],
             observed_generation=status.observed_generation,
             last_transition_time=since.get((kind, truth), now),
         )
         for kind, truth in truths.items()
     ]
+
+
+def _refusal(edit: RefusedEdit) -> str:
+    return f"The edit was refused, and the last good spec stays in force. {edit.reason}: {edit.message}"
 
 
 def events(before: Status, after: Status) -> tuple[Event, ...]:
@@ -54,5 +63,7 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
         and latest != (before.checkpoints and before.checkpoints.latest)
     ):
         found.append(Event("CheckpointSaved", f"Step {latest.step} is saved in {latest.location}."))
+    if after.refused_edit and after.refused_edit != before.refused_edit:
+        found.append(Event("EditRefused", _refusal(after.refused_edit), warning=True))
     new_warnings = [text for text in after.warnings or () if text not in (before.warnings or ())]
     return (*found, *(Event("TrainerWarning", text, warning=True) for text in new_warnings))

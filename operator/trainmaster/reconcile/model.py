@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from trainmaster.api.job import TrainingJob
 from trainmaster.api.placement import Launcher
 from trainmaster.api.report import Outcome, Report
 from trainmaster.api.status import Attempt, Phase, Status
@@ -75,6 +76,7 @@ class Cluster:
     claims: dict[str, tuple[str, ...]] = field(default_factory=dict)  # access modes of those that exist
     ephemeral_pods: bool = True  # false for local processes, whose files stay
     policy: Policy = field(default_factory=Policy)
+    child_refusal: Obstacle | None = None  # what the API server says to a dry run of an edited job's child
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Decision:
     """The status must be stored before a child is created or deleted."""
 
     status: Status
+    job: TrainingJob | None = None  # to render `create` from. After a refused edit it has the last good spec
     create: Attempt | None = None
     delete: tuple[Child, ...] = ()
     events: tuple[Event, ...] = ()

@@ -2,13 +2,13 @@
 
 from datetime import datetime
 
-from trainmaster.api.report import Findings, Report, Stage
+from trainmaster.api.report import Findings, Report
 from trainmaster.api.status import Attempt, Status
 from trainmaster.reconcile.model import Child, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import pods_digest
 
 _MOST_RESTARTS = 10**9  # a report is not trusted, and a sum of them must stay an integer to Kubernetes
-_BEFORE_TRAINING: dict[Stage, str] = {
+_BEFORE_TRAINING = {
     "Connecting": "The ranks are connecting to each other.",
     "Downloading": "Fetching the model.",
     "PreparingData": "Reading and tokenizing the data.",
@@ -76,4 +76,4 @@ def describe(status: Status, attempt: Attempt, observed: Observed) -> State:
         return State("Running", stage, "Writing the model.")
     if stage == "Training":
         return State("Running", stage, f"Step {progress.step} of {progress.max_steps}." if progress else "Training.")
-    return State("Running", stage, _BEFORE_TRAINING[stage])
+    return State("Running", stage, _BEFORE_TRAINING.get(stage, "The trainer is at work."))

@@ -3,20 +3,29 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Failure, Reason, Retry
 from trainmaster.api.report import Findings, Outcome
 from trainmaster.api.status import Attempt, Status
-from trainmaster.reconcile import accounts, admission, announce, cleanup, clocks, nodes, progress
-from trainmaster.reconcile.model import Decision, Observed, State
+from trainmaster.planning.ineffective import ineffective_fields
+from trainmaster.reconcile import accounts, admission, announce, cleanup, clocks, edits, nodes, progress
+from trainmaster.reconcile.model import Decision, Observed, Obstacle, State
 from trainmaster.reconcile.outcomes import attempt_outcome
 
 _ATTEMPTS_KEPT = 10
+_LONGEST_MESSAGE = 2000
 _LOOK_AGAIN = timedelta(seconds=5)
 
 
 def reconcile(job: TrainingJob, before: Status, observed: Observed, now: datetime) -> Decision:
     status = before.model_copy(deep=True)
+    if (in_force := edits.job_in_force(job, status, observed.cluster)) is None:
+        return Decision(before, needs_cluster=True)
+    return _decide(in_force, before, status, observed, now)
+
+
+def _decide(job: TrainingJob, before: Status, status: Status, observed: Observed, now: datetime) -> Decision:
     if attempt := status.live_attempt:
         state = _follow(job, status, attempt, observed, now)
     elif (between := _between_attempts(job, status, observed, now)) is None:
@@ -32,6 +41,7 @@ def reconcile(job: TrainingJob, before: Status, observed: Observed, now: datetim
     unsettled |= bool(status.finished_at and now < status.finished_at + cleanup.SURVIVOR_WAIT)
     return Decision(
         status,
+        job,
         create=live if live and not (live.child_uid or observed.child_of(live) or observed.pods_of(live)) else None,
         delete=cleanup.children_to_delete(status, observed, expired=bool(expiry and now >= expiry), now=now),
         events=announce.events(before, status),
@@ -46,10 +56,15 @@ def reconcile(job: TrainingJob, before: Status, observed: Observed, now: datetim
     )
 
 
-def refuse_unreadable(before: Status, generation: int, problems: str, observed: Observed, now: datetime) -> Decision:
+def refuse_unreadable(document: Json, before: Status, problems: str, observed: Observed, now: datetime) -> Decision:
     """For a stored spec that the models reject although the CRD let it in."""
-    status = before.model_copy(deep=True)
+    status, generation = before.model_copy(deep=True), document["metadata"]["generation"]
+    if status.finished and status.observed_generation == generation and status.refused_edit:
+        return Decision(before)
     outcome = Outcome.of(Reason.INVALID_SPEC, problems)
+    if edits.is_under_way(status) and (last_good := edits.last_good_job(document, status)):
+        edits.refuse(status, generation, Obstacle(outcome.reason, outcome.message))
+        return _decide(last_good, before, status, observed, now)
     if attempt := status.live_attempt:
         _close(status, attempt, outcome, now)
     _enter(status, State("Failed", outcome.reason, outcome.message), generation, now)
@@ -57,10 +72,20 @@ def refuse_unreadable(before: Status, generation: int, problems: str, observed: 
     return Decision(status, delete=delete, events=announce.events(before, status))
 
 
+def note_operator_error(before: Status, generation: int, error: Exception, now: datetime) -> Status:
+    """For a job that has no pods, and whose pass fails in a way that nothing foresaw."""
+    status = before.model_copy(deep=True)
+    message = f"The operator failed on this job ({type(error).__name__}), and keeps trying. Its log has the traceback."
+    _enter(status, State("Pending", "OperatorError", message), generation, now)
+    return status
+
+
 def _enter(status: Status, state: State, generation: int, now: datetime) -> None:
-    status.phase, status.reason, status.message = state.phase, state.reason, state.message
+    status.phase, status.reason, status.message = state.phase, state.reason, state.message[:_LONGEST_MESSAGE]
     status.observed_generation = generation
     status.finished_at = (status.finished_at or now) if status.finished else None
+    if status.finished:
+        status.accepted_spec = status.accepted_digest = None
     if status.progress and status.phase != "Running":
         status.progress.eta = None
     status.conditions = announce.conditions(status, now)
@@ -72,23 +97,30 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
         pods = []  # the queue took back pods that had not all started; it will make new ones
     progress.note_milestones(attempt, child, pods, now)
     progress.absorb(status, attempt, progress.last_report(pods) or observed.report, now)
+    if status.warnings or job.spec.pod_template.spec:  # the trainer's have replaced those on fields it never sees
+        status.warnings = list(dict.fromkeys([*(status.warnings or ()), *ineffective_fields(job.spec)]))[:8] or None
     pods = nodes.without_false_alarms(attempt, pods, now)
 
     outcome = attempt_outcome(attempt, child, pods, now)
     # Results of an outdated spec say nothing about the present one.
-    if attempt.spec_digest != job.spec.pod_digest():
+    if attempt.spec_digest != edits.accepted_digest(status):
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed; the job saves, and resumes with the new one.")
+    elif attempt.spec_digest != job.spec.pod_digest() and not (child or pods or outcome):
+        outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed before any pod was made.")
     outcome = outcome or _reason_to_stop(job, status, attempt, observed, now)
     if outcome is None:
         return progress.describe(status, attempt, observed)
 
+    errors = {(each.signature, each.spec_digest) for each in status.attempts}
+    if outcome.signature and not outcome.final and (outcome.signature, attempt.spec_digest) in errors:
+        outcome = outcome.as_recurring()
     _close(status, attempt, outcome, now)
     nodes.blame(status, attempt, outcome, pods)
     if outcome.cause is Reason.COMPLETED:
         return State("Succeeded", outcome.reason, outcome.message)
-    if outcome.cause.retry is Retry.NEVER:
+    if outcome.retry is Retry.NEVER:
         return State("Failed", outcome.reason, outcome.message)
-    if outcome.cause.retry is Retry.COUNTED:
+    if outcome.retry is Retry.COUNTED:
         status.failures += 1
         if status.failures > (limit := job.spec.run_policy.backoff_limit):
             return State(
@@ -134,6 +166,7 @@ def _reason_to_stop(
 
 def _close(status: Status, attempt: Attempt, outcome: Outcome, now: datetime) -> None:
     attempt.finished_at, attempt.reason, attempt.message = now, outcome.reason, outcome.message
+    attempt.signature = outcome.signature
     accounts.charge(status, attempt, now)
 
 
@@ -144,7 +177,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
     if last:
         # Pods that were stopped save first, so their last word comes after the attempt's end.
         progress.absorb(status, last, progress.last_report(observed.pods_of(last)), now)
-    if status.phase == "Succeeded" and last and last.spec_digest == spec.pod_digest():
+    if status.phase == "Succeeded" and last and (status.refused_edit or last.spec_digest == spec.pod_digest()):
         return current
     if status.phase == "Failed" and status.observed_generation == job.metadata.generation:
         return current
@@ -159,6 +192,9 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         return current if current.phase == "Restarting" else waiting
     if (retry_at := clocks.retry_time(status)) and now < retry_at:
         return replace(current, phase="Restarting")
+    if (refused := status.refused_edit) and spec.pod_digest() != status.accepted_digest:
+        # The last good env or podTemplate is kept nowhere, so there is nothing to start again from.
+        return State("Failed", refused.reason, refused.message)
     if observed.cluster is None:
         return None
     try:
@@ -173,6 +209,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
             setattr(status, name, None)
         status.active_seconds, status.goodput = 0, None
     status.restarts += last is not None
+    edits.accept(status, spec)
     attempt = admission.new_attempt(job, status, observed.cluster, now)
     status.attempts = [*status.attempts, attempt][-_ATTEMPTS_KEPT:]
     status.plan, status.model, status.warnings = verdict.plan, None, verdict.warnings or None

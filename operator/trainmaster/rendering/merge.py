@@ -10,6 +10,8 @@ def merge(ours: Any, theirs: Any, field: str = "") -> Any:
     """Maps merge, list entries with the same name are one entry, other lists add up, and their scalars win."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours | {key: merge(ours.get(key), value, key) for key, value in theirs.items()}
+    if isinstance(ours, dict | list) and type(theirs) is not type(ours):
+        raise TypeError(f"{field} must be a {'list' if isinstance(ours, list) else 'map'}")
     if not (isinstance(ours, list) and isinstance(theirs, list)) or field in _REPLACED:
         return theirs
     if field not in _KEYS:

@@ -31,6 +31,8 @@ def attempt_labels(job: Metadata, attempt: int) -> dict[str, str]:
 def node_rank(metadata: Json) -> int:
     """Of a pod of either launcher."""
     labels = metadata["labels"]
-    if labels.get("training.kubeflow.org/replica-type") == "worker":
-        return int(labels["training.kubeflow.org/replica-index"]) + 1
-    return int(metadata.get("annotations", {}).get(COMPLETION_INDEX, 0))
+    index = metadata.get("annotations", {}).get(COMPLETION_INDEX)
+    is_worker = index is None and labels.get("training.kubeflow.org/replica-type") == "worker"
+    index = labels.get("training.kubeflow.org/replica-index") if is_worker else index
+    # A pod template may set these to anything.
+    return int(index) + is_worker if re.fullmatch(r"[0-9]{1,6}", index or "") else 0

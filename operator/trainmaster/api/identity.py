@@ -1,0 +1,38 @@
+"""The settings that make a run the run that it is. An output folder with results takes no others."""
+
+import json
+
+from trainmaster.api.base import Json
+from trainmaster.api.spec import Spec
+
+
+def run_settings(spec: Spec) -> Json:
+    """Those that the spec alone gives. They are stored in fingerprints, so their keys and values must not change."""
+    entries: Json = {
+        "task": spec.task,
+        "model.init": "pretrained" if spec.model.pretrained else "random",
+        "model.config": spec.model.config,
+        "training.seed": spec.training.seed,
+        "training.globalBatchSize": spec.training.global_batch_size,
+    }
+    if lora := spec.lora:
+        targets = sorted(lora.target_modules or ["all-linear"])
+        entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
+    if spec.prompt_learning:
+        stated = spec.prompt_learning.model_dump(by_alias=True, exclude_defaults=True, exclude={"restore_from"})
+        entries |= {f"promptLearning.{key}": value for key, value in stated.items()}
+    data = spec.data.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"train", "validation"})
+    entries |= {f"data.{key}": value for key, value in data.items()}
+    for role, sources in (("train", spec.data.train), ("validation", spec.data.validation)):
+        for index, source in enumerate(sources or ()):
+            resolved = source.model_copy(update={"format": source.format or spec.data.format})
+            entries[f"data.{role}[{index}]"] = resolved.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return entries
+
+
+def differences(before: Json, after: Json) -> str:
+    """Empty if there is none."""
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    return "; ".join(f"{key} was {json.dumps(before.get(key))} and is {json.dumps(after.get(key))}" for key in changed)[
+        :1000
+    ]
