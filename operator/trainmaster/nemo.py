@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,6 +51,8 @@ def slurm_executor(
     resources, image = job.spec.resources, container_image or job.spec.image
     if mounts and not image:
         raise Failure(Reason.INVALID_SPEC, "--mount: there is no container to mount into. Add --container-image.")
+    if image and (folder := next((each for each in volumes.values() if set(each) & set(",:")), None)):
+        raise Failure(Reason.INVALID_SPEC, f"--volume: a container cannot mount {folder}, for its , or :. Rename it.")
     return run.SlurmExecutor(
         account=account,
         partition=partition,
@@ -63,8 +66,9 @@ def slurm_executor(
         mem=f"{math.ceil(amount(resources.memory) / 2**20)}M" if resources.memory else None,
         # The ranks save and stop before the time limit ends them.
         signal=f"TERM@{min(seconds(job.spec.run_policy.grace_period), 65535)}",
-        container_image=image,
-        container_mounts=[*(f"{folder}:{folder}" for folder in volumes.values()), *mounts],
+        # NeMo Run puts these on srun's line as they are.
+        container_image=image and shlex.quote(image),
+        container_mounts=[shlex.quote(mount) for mount in (*(f"{each}:{each}" for each in volumes.values()), *mounts)],
         env_vars={HEAD_VARIABLE: "$head_node"},
         packager=run.Packager(),
     )

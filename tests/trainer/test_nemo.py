@@ -1,6 +1,8 @@
 """NeMo Run, in an environment of its own: its urllib3 is older than the other libraries want."""
 
+import base64
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -10,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import manifest, read_rows
+from tests.support.jobs import job, manifest, read_rows
 from tests.support.paths import ROOT
 from tests.support.training import SHORT_RUN
 from tests.support.waiting import wait_for
 from trainmaster.api.manifest import dump_documents
+from trainmaster.api.reasons import Failure
+from trainmaster.local.payload import decode, encode
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nemo")]
 EXPERIMENT = """
@@ -45,8 +49,8 @@ def nemo_python():
 
 @pytest.fixture
 def call(nemo_python, tmp_path):
-    job = manifest("7b.demo", **SHORT_RUN, output={"location": "it's $here"})
-    (tmp_path / "job.yaml").write_text(dump_documents([job]))
+    stated = manifest("7b.demo", **SHORT_RUN, output={"location": "it's $here"}, env=[{"name": "A", "value": "b"}])
+    (tmp_path / "job.yaml").write_text(dump_documents([stated]))
 
     def run(*arguments, code=0, before=()):
         variables = os.environ | {"NEMORUN_HOME": str(tmp_path / "home"), "SLURM_CONF": str(tmp_path / "slurm.conf")}
@@ -85,6 +89,25 @@ def test_a_dry_run_prints_the_batch_script(call):
     assert "python3 -m trainmaster task " in script
     too_large = ["--set=model.preset=llama3-70b", "--set=resources.gpu.type=l4"]
     assert "does not fit" in call(*SLURM, *options, *too_large, code=1)
+
+
+def test_text_stays_text_on_sruns_line_and_variables_stay_out_of_the_script(call, tmp_path):
+    image, mount = "a b$(touch made)", "/it's;`x`:/b"
+    options = [f"--container-image={image}", f"--mount={mount}", "--volume=data=/my data", "--dry-run"]
+    script = call(*SLURM, *options, "--set=env=[{name: PASS, value: hunter2}]")
+    words = shlex.split(next(line for line in script.splitlines() if "trainmaster task" in line))
+    assert words[words.index("--container-image") + 1] == image
+    assert words[words.index("--container-mounts") + 1].startswith(f"/my data:/my data,{mount},")
+    assert b"hunter2" not in script.encode() + base64.urlsafe_b64decode(words[-1])
+    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.glob("home/**/*") if file.is_file())
+
+
+def test_a_task_gets_its_variables_through_the_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    payload = encode(stated := job(env=[{"name": "PASS", "value": "hunter2"}]), {}, Path())
+    assert decode(payload)[0].spec.env == stated.spec.env
+    with pytest.raises(Failure, match="lacks PASS"):
+        decode(payload)
 
 
 @pytest.fixture
