@@ -30,6 +30,11 @@ def signal_at(target, call_number, number=signal.SIGTERM, rank=None):
     _intercept(target, call_number, rank, lambda: os.kill(os.getpid(), number))
 
 
+def several(*calls):
+    for name, *arguments in calls:
+        globals()[name](*arguments)
+
+
 def stop_during_step(step, rank=0):
     signal_at("loop:Loop._train", step, rank=rank)
 
@@ -156,3 +161,15 @@ def write_variables(file):
             Path(file).write_text(json.dumps({name: os.environ[name] for name in os.environ if "CUDA" in name}))
 
     _intercept("loop:Loop._train", 1, None, write)
+
+
+def forbid_reading(ending):
+    import s3fs
+
+    original = s3fs.S3FileSystem._call_s3
+
+    def call(self, method, *arguments, **options):
+        assert not (method == "get_object" and options["Key"].endswith(ending))
+        return original(self, method, *arguments, **options)
+
+    s3fs.S3FileSystem._call_s3 = call

@@ -17,8 +17,8 @@ from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.channel import CHANNEL_VARIABLE, ORDERS_VARIABLE, SCRATCH_VARIABLE, Update
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
 
 SHORT_RUN = {
     "training": {"maxSteps": 4, "globalBatchSize": 6, "sequenceLength": 256},
@@ -94,7 +94,7 @@ class Trainer:
         base=SHORT_RUN,
         **changes,
     ):
-        """`hook` runs in each rank before it starts; it must be picklable."""
+        """`hook` runs in each rank before it starts; it must be picklable. With `expect` None, any end will do."""
         self._runs += 1
         # Many tests compare with the same plain run. One that reads only the shared data folder is made once.
         key = json.dumps([ranks, base, changes], sort_keys=True)
@@ -110,7 +110,7 @@ class Trainer:
         updates = _run_ranks(assignment, spec.resources, hook, _pod_variables(spec) | (environment or {}))
         said = [update.outcome for update in updates if update and update.outcome]
         reason, message = (root_cause(said).reason, root_cause(said).message) if said else ("Killed", "")
-        assert reason == expect, message
+        assert expect in (reason, None), message
         result = Result(self.outputs / folder, reason, message, updates[0].report if updates[0] else None)
         if reusable and reason == "Completed":
             _FINISHED[key] = result
@@ -131,7 +131,7 @@ def _run_ranks(assignment, resources, hook, environment):
         "WORLD_SIZE": str(resources.ranks),
     }
     # The hub client reads its address when it is imported, so a mock hub needs a fresh interpreter.
-    context = multiprocessing.get_context("spawn") if "HF_ENDPOINT" in environment else _CONTEXT
+    context = multiprocessing.get_context("spawn") if "HF_ENDPOINT" in environment else FORK_SERVER
     with tempfile.TemporaryDirectory() as folder:
         channels = [Path(folder, str(rank)) for rank in range(resources.ranks)]
         processes = [

@@ -1,6 +1,7 @@
 """`trainmaster run`, with its real supervisors."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pty
@@ -13,6 +14,7 @@ import pytest
 from tests.support.jobs import manifest, read_rows, with_faults
 from tests.support.paths import TRAINMASTER
 from tests.support.training import SHORT_RUN
+from tests.support.waiting import wait_for
 from trainmaster.api.manifest import dump_documents
 
 pytestmark = pytest.mark.slow
@@ -91,3 +93,24 @@ def test_when_restarts_in_place_are_used_up_a_new_attempt_follows_and_the_log_is
     assert "Attempt 1 ended: Rank 0 was killed by SIGSEGV" in done.stdout
     assert "Segmentation fault" in (outputs / "demo/logs/attempt-1-node-0.log").read_text()
     assert json.loads((outputs / "demo/run.json").read_text())["lostSteps"] == 2
+
+
+@pytest.mark.parametrize("reader", ["is gone", "has stopped reading"])
+def test_saving_and_stopping_need_no_reader_of_the_output(command, outputs, reader):
+    """As with `| head`, or with `| tee` when Ctrl-C ends tee first."""
+    process = subprocess.Popen(command("training.maxSteps=100000"), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, 4096)
+    process.stdout.readline()
+    if reader == "is gone":
+        process.stdout.close()
+    wait_for(lambda: (outputs / "demo/metrics.jsonl").read_text().count("\n") > 120, 90)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 1
+    last = read_rows(outputs / "demo/metrics.jsonl")[-1]["step"]
+    assert (outputs / f"demo/checkpoints/step-{last:08d}-w1/trainmaster.json").exists()
+
+
+def test_an_error_that_recurs_at_the_same_step_is_tried_twice(command):
+    faults = with_faults({"*": [["raise_at", "loop:Loop._train", 2, "not an exception"]]})
+    done = subprocess.run(command(f"env={json.dumps(faults)}"), capture_output=True, text=True)
+    assert (done.stdout.count("step 1/4"), "twice at the same step" in done.stderr) == (2, True)

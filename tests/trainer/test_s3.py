@@ -5,6 +5,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from tests.support import hooks, reference
 from tests.support.jobs import merged, write_rows
@@ -12,6 +13,7 @@ from tests.support.models import download
 from tests.support.previews import generate
 from tests.support.s3 import SECRET, s3_server
 from tests.support.training import Result, pretraining
+from trainmaster.cli.main import app
 from trainmaster_trainer.data.indexed import write_indexed
 
 pytestmark = pytest.mark.slow
@@ -94,6 +96,20 @@ def test_two_nodes_pretrain_on_token_files_and_resume_through_s3(train, s3, tmp_
     assert generate(f"s3://test/{prefix}", "The", "--max-tokens=4") == generate(
         expected.folder, "The", "--max-tokens=4"
     )
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "megatron"])
+def test_a_save_downloads_no_shard(train, s3, engine):
+    downloads = partial(hooks.forbid_reading, ".distcp")
+    settings = {"parallelism": {"engine": engine}, "output": {"location": f"s3://test/unread-{engine}"}}
+    assert train(environment=s3[1], hook=downloads, **settings).report.checkpoints.latest.step == 4
+
+
+def test_tokenize_writes_to_s3(s3, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = ["tokenize", f"{data}/text.txt", f"--tokenizer={data}/llama", "--output=s3://test/made/t"]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    assert (s3[0].ls("test/made"), list(tmp_path.iterdir())) == (["test/made/t.bin", "test/made/t.idx"], [])
 
 
 def test_only_one_writer_gets_a_number(s3):

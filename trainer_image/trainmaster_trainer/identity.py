@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
+from trainmaster.api.identity import run_settings
 from trainmaster.api.spec import Spec
 from trainmaster.planning.presets import PRESETS, model_location
 from trainmaster_trainer.data.corpus import Input, find_inputs
@@ -45,27 +46,9 @@ class Identity:
 
     def fingerprint(self, spec: Spec, engine: str, sequence_length: int) -> Json:
         """What decides each step's examples and the shape of the state. Keys are what OutputConflict shows."""
-        entries: Json = {
-            "task": spec.task,
-            **self.contents,
-            "model.init": "pretrained" if spec.model.pretrained else "random",
-            "model.config": spec.model.config,
-            "parallelism.engine": engine,
-            "training.seed": spec.training.seed,
-            "training.globalBatchSize": spec.training.global_batch_size,
-            "training.sequenceLength": sequence_length,
-        }
-        if lora := spec.lora:
-            targets = sorted(lora.target_modules or ["all-linear"])
-            entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
-        if spec.prompt_learning:
-            stated = spec.prompt_learning.model_dump(by_alias=True, exclude_defaults=True, exclude={"restore_from"})
-            entries |= {f"promptLearning.{key}": value for key, value in stated.items()}
-        data = spec.data.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"train", "validation"})
-        entries |= {f"data.{key}": value for key, value in data.items()}
+        entries = run_settings(spec) | self.contents
+        entries |= {"parallelism.engine": engine, "training.sequenceLength": sequence_length}
         for item in self.inputs:
-            field = item.field.removeprefix("spec.")
-            entries[field] = item.entry.model_dump(mode="json", by_alias=True, exclude_defaults=True)
             entries |= {f"the content of {name}": digest for name, digest in item.contents.items()}
         return entries
 

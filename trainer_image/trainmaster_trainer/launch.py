@@ -12,8 +12,9 @@ from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.fitting import real_planner
 from trainmaster_trainer.identity import find_identity
 from trainmaster_trainer.output.claims import Claim
-from trainmaster_trainer.output.folder import OutputFolder, check_same_run, has_results, read_versioned
+from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.profiles import Profiler
+from trainmaster_trainer.output.record import check_same_run, find_run, has_results
 from trainmaster_trainer.run import Run
 from trainmaster_trainer.storage import Place
 from trainmaster_trainer.tasks.choice import TASKS
@@ -29,7 +30,7 @@ def launch(assignment: Assignment, orders: Orders, reporter: Reporter) -> Outcom
     root = Place.of(spec.output.location, assignment.volumes)
 
     reporter.enter("Downloading")
-    earlier = world.on_leader(lambda: read_versioned(root / "run.json")) or {}
+    earlier = world.on_leader(lambda: find_run(root))
     identity = world.on_leader(lambda: find_identity(spec, assignment.volumes, earlier.get("pins", {})))
     world.on_each_node(identity.fetch)
     model = identity.describe(spec)
@@ -43,7 +44,6 @@ def launch(assignment: Assignment, orders: Orders, reporter: Reporter) -> Outcom
         spec,
         world,
         reporter,
-        earlier,
         identity,
         model,
         planner.keeping(plan.engine),

@@ -30,6 +30,7 @@ from trainmaster_trainer.schedule import Schedule
 from trainmaster_trainer.world import World
 
 _DEFAULT_INTERVAL = "15m"
+_QUICKLY_SAVED = 1e8  # trained parameters
 _WARM_UP_STEPS = 2  # which compile and allocate
 # Left to itself, each rank's collector would pause at another step, and all would wait each time.
 _STEPS_BETWEEN_COLLECTIONS = 50
@@ -130,9 +131,14 @@ class Loop:
         self._require_finite(
             f"At step {step} the loss is {result.loss} and the gradient's norm", result.loss + result.grad_norm
         )
+        elapsed = time.perf_counter() - started
         if not self._steps_taken:
             self._catch_stop()
-        elapsed = time.perf_counter() - started
+            self.results.record.note_training(step)
+            if self.metrics:
+                self.metrics.open()
+                self.results.record.write()
+        state.examples = self.corpus.examples_after(step)
         state.step, state.loss, state.trained_seconds = step, result.loss, state.trained_seconds + elapsed
         self._steps_taken += 1
         self.pace.note(share, elapsed, waited)
@@ -183,7 +189,16 @@ class Loop:
         every = self.spec.checkpoints.every_steps
         if self.state.own_validation_loss is not None and self.checkpoints.keeps_best:
             self.saver.settle()  # it may be the better one
-        return (every is not None and self.state.step % every == 0) or self.checkpoints.is_among_best(self.state)
+        is_regular = every is not None and self.state.step % every == 0
+        return is_regular or self._precedes_a_short_step() or self.checkpoints.is_among_best(self.state)
+
+    def _precedes_a_short_step(self) -> bool:
+        """If the run is later made longer, it can then do that step again whole. That is worth a quick save only."""
+        plan, corpus = self.results.plan, self.corpus
+        is_short = 0 < corpus.total_examples - self.state.step * corpus.batch_size < corpus.batch_size
+        return (
+            is_short and self.spec.checkpoints.keep_last > 1 and (plan.trained_parameters or math.inf) < _QUICKLY_SAVED
+        )
 
     def _save(self) -> None:
         self.world.on_leader(lambda: self.metrics.sync() if self.metrics else None)
@@ -206,14 +221,14 @@ class Loop:
     def _finish(self) -> Outcome:
         gc.enable()
         self.reporter.enter("Exporting")
+        self.world.on_leader(lambda: self.metrics.sync() if self.metrics else None)
         weights_step = self.results.choose_weights(self.engine, self.state)
         if self.corpus.test:
             self.state.test_loss = loss = mean_loss(self.engine, self.corpus, self.corpus.test, lambda: False) or 0.0
             self._require_finite("The test loss is", loss)
             self.reporter.say(f"Test loss {loss:.4f}")
             self._report_progress()
-        self.results.write(self.engine, self.state, weights_step)
-        return self.results.completed(self.state)
+        return self.results.completed(self.state, self.results.write(self.engine, self.state, weights_step))
 
     def _report_progress(self) -> None:
         self.reporter.report.progress = self.state.progress(self.corpus.max_steps)

@@ -50,7 +50,8 @@ def main() -> None:
             traceback.print_exc()
         failure = name_failure(error)
         outcome = Outcome.of(failure.reason, redact(failure.message))
-        outcome.signature = failure.signature
+        step = reporter.report.progress.step if reporter.report.progress else 0
+        outcome.signature = failure.signature and f"{failure.signature}@{step}"
     reporter.send(outcome)
     sys.stdout.flush()
     # Everything is on disk. Tearing the process groups down can hang on a peer that is gone.

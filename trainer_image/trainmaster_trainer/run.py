@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 
 from pydantic.alias_generators import to_camel
@@ -27,12 +28,15 @@ from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.claims import Claim
 from trainmaster_trainer.output.compiled import CompileCache
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.output.metrics import MetricsLog
+from trainmaster_trainer.output.metrics import MetricsLog, last_logged_step, rewind_log
 from trainmaster_trainer.output.profiles import Profiler
+from trainmaster_trainer.output.record import RunRecord, find_run
+from trainmaster_trainer.output.replacing import finish_switches
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.saving import Saver
 from trainmaster_trainer.output.tracking import start_tracker
 from trainmaster_trainer.pace import Pace
+from trainmaster_trainer.resuming import choose_checkpoint, examples_drawn
 from trainmaster_trainer.schedule import Schedule
 from trainmaster_trainer.storage import Place
 from trainmaster_trainer.tasks.base import Task
@@ -48,7 +52,6 @@ class Run:
     spec: Spec
     world: World
     reporter: Reporter
-    earlier: Json  # run.json as it was found
     identity: Identity
     model: ModelDescription
     planner: Planner
@@ -59,30 +62,38 @@ class Run:
 
     def go(self, output: OutputFolder, claim: Claim | None, profiler: Profiler) -> Outcome:
         spec, world, reporter, report = self.spec, self.world, self.reporter, self.reporter.report
+        world.on_leader(lambda: finish_switches(output, reporter.warn))
+        earlier = world.on_leader(lambda: find_run(output.root))
         reporter.enter("PreparingData")
         corpus = load_corpus(
             spec, self.task, self.identity.inputs, self.identity.recipe(spec, self.model), output, world
         )
         schedule = Schedule.of(spec, corpus.max_steps)
         _report_data(corpus, schedule, reporter)
-        plan = report.plan = self._final_plan(corpus)
-        report.lost_steps = self.earlier.get("lostSteps", 0) if self._continues_this_job else 0
-        record = _settings(spec, plan, corpus, schedule) | {"fingerprint": self.fingerprint, "pins": self.identity.pins}
-        record |= {"job": self.assignment.uid, "lostSteps": report.lost_steps, "plannedFor": self._planned_for}
-        record |= {"compileFailure": self._compile_failure} if self._compile_failure else {}
-        world.on_leader(lambda: output.write_run(record))
+        plan, learned = self._final_plan(corpus, earlier)
+        is_same_job = earlier.get("job") == self.assignment.uid
+        report.plan, report.lost_steps = plan, earlier.get("lostSteps", 0) if is_same_job else 0
+        launch = _settings(spec, plan, corpus, schedule) | {"fingerprint": self.fingerprint, "pins": self.identity.pins}
+        launch |= {"job": self.assignment.uid, "lostSteps": report.lost_steps} | learned
+        record = RunRecord.of(output, earlier, launch, reporter.warn)
 
         checkpoints = CheckpointStore(output, spec, world)
         report.checkpoints = checkpoints.reported()
-        results = Results(spec, plan, self.model, self.adapter, output, checkpoints, world, reporter)
-        newest = checkpoints.latest.state.step if checkpoints.latest else 0
-        if (exported := results.find()) and exported.step >= newest and is_finished(exported, spec, corpus):
-            report.progress = self._own(exported).progress(corpus.max_steps)
-            return results.completed(exported)
+        results = Results(spec, plan, self.model, self.adapter, output, record, checkpoints, world, reporter)
+        if outcome := self._already_finished(results, corpus):
+            return outcome
         self._require_variables(plan)
-        saved = checkpoints.newest_intact(reporter.warn)
+        exported, logged = results.exported_step(), world.on_leader(lambda: last_logged_step(output.root))
+        logged_here = logged if record.content["history"] else 0  # and not by a run that had no results
+        saved, corpus = choose_checkpoint(checkpoints, corpus, record.content, exported, logged_here, reporter.warn)
         report.checkpoints, state = checkpoints.reported(), self._own(saved.state if saved else LoopState())
-        tracker = world.on_leader_only(lambda: start_tracker(spec, record, output.root))
+        # Until a step has been trained, the record gains only what the next launch must know.
+        world.on_leader(lambda: record.write(**learned if len(learned) > 1 else {}))
+        record.rewind(state.step, saved.run if saved else None)
+        # The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too.
+        lost = max(0, max(logged, self.orders.last_step) - state.step) if is_same_job else 0
+        report.lost_steps = launch["lostSteps"] = (report.lost_steps or 0) + lost
+        tracker = world.on_leader_only(lambda: start_tracker(spec, launch, output.root))
 
         compile_cache = CompileCache(output, world) if plan.compiled else None
         if compile_cache:
@@ -90,17 +101,16 @@ class Run:
         engine = self._engine(plan, corpus, saved.folder if saved else None)
         if saved:
             reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
-        metrics = world.on_leader_only(lambda: MetricsLog(output, state.step, tracker))
-        report.lost_steps = world.on_leader(lambda: self._count_lost_steps(output, metrics, state.step))
+        rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
         return Loop(
             spec=spec,
             engine=engine,
             corpus=corpus,
             schedule=schedule,
             checkpoints=checkpoints,
-            saver=Saver(checkpoints, engine, spec.checkpoints.background, world, reporter),
+            saver=Saver(checkpoints, record, engine, spec.checkpoints.background, world, reporter),
             results=results,
-            metrics=metrics,
+            metrics=MetricsLog(output, tracker, rewind) if world.is_leader else None,
             claim=claim,
             profiler=profiler,
             compile_cache=compile_cache,
@@ -110,39 +120,44 @@ class Run:
             state=state,
         ).run()
 
-    @property
-    def _continues_this_job(self) -> bool:
-        return self.earlier.get("job") == self.assignment.uid
+    def _already_finished(self, results: Results, corpus: Corpus) -> Outcome | None:
+        record, latest = results.record, results.checkpoints.latest
+        if not (found := results.find()):
+            return None
+        state, marker = found
+        has_drawn_all = examples_drawn(state, record.content, corpus) >= corpus.examples_after(state.step)
+        if (latest and latest.state.step > state.step) or not (is_finished(state, self.spec, corpus) and has_drawn_all):
+            return None
+        if missing := results.missing_files():
+            if latest and latest.state.step == state.step:
+                return None  # it is exported again
+            self.reporter.warn(f"Missing from the result, with no checkpoint to write it again: {', '.join(missing)}.")
+        if "result" not in record.content:  # a longer run was begun and given up, or the last launch was killed
+            record.rewind(state.step)
+            self.world.on_leader(lambda: rewind_log(results.output, state.step, 0, self.reporter.warn))
+        self.reporter.report.progress = self._own(state).progress(corpus.max_steps)
+        return results.completed(state, marker)
 
     def _own(self, state: LoopState) -> LoopState:
         """Goodput sets kept time against held time, and both are of one TrainingJob."""
         kept = state.trained_seconds if state.job == self.assignment.uid else 0.0
         return state.model_copy(update={"job": self.assignment.uid, "trained_seconds": kept})
 
-    @property
-    def _planned_for(self) -> str:
-        return f"{self.spec.pod_digest()} on {self.planner.hardware.name}"
-
-    @property
-    def _learned(self) -> Json:
-        """What has failed with this spec on such a card is not tried again."""
-        return self.earlier if self.earlier.get("plannedFor") == self._planned_for else {}
-
-    @property
-    def _compile_failure(self) -> str | None:
-        return self.orders.compile_failure or self._learned.get("compileFailure")
-
-    def _final_plan(self, corpus: Corpus) -> Plan:
+    def _final_plan(self, corpus: Corpus, earlier: Json) -> tuple[Plan, Json]:
+        """With what has failed under this spec on such a card, which later launches do not try again."""
+        planned_for = f"{self.spec.pod_digest()} on {self.planner.hardware.name}"
+        known = earlier if earlier.get("plannedFor") == planned_for else {}
         planner = knowing_the_data(self.planner, corpus)
-        steps_down = max(self._learned.get("plan", {}).get("stepsDown", 0), self.orders.steps_down)
-        if self._compile_failure:
-            self.reporter.warn(f"Compiling failed, so the model runs uncompiled, and slower. {self._compile_failure}.")
+        steps_down = max(known.get("stepsDown", known.get("plan", {}).get("stepsDown", 0)), self.orders.steps_down)
+        if compile_failure := self.orders.compile_failure or known.get("compileFailure"):
+            self.reporter.warn(f"Compiling failed, so the model runs uncompiled, and slower. {compile_failure}.")
             verdict = admit(planner.uncompiled(), steps_down)  # it needs more memory
         else:
             verdict = planner.verdict(steps_down)
         for warning in verdict.warnings:
             self.reporter.warn(warning)
-        return verdict.plan
+        failed = {"stepsDown": steps_down, "compileFailure": compile_failure} if steps_down or compile_failure else {}
+        return verdict.plan, {"plannedFor": planned_for} | failed
 
     def _require_variables(self, plan: Plan) -> None:
         """CUDA has read them by now, so only new processes can have others. The pod's own are left as they are."""
@@ -163,15 +178,6 @@ class Run:
         return self.make_engine(
             EngineInputs(spec, plan, self.model, world, self.adapter, weights, checkpoint, self.reporter.warn)
         )
-
-    def _count_lost_steps(self, output: OutputFolder, metrics: MetricsLog | None, resumed: int) -> int:
-        """The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too."""
-        reached = (
-            max(metrics.last_step_found if metrics else 0, self.orders.last_step) if self._continues_this_job else 0
-        )
-        total = (self.reporter.report.lost_steps or 0) + max(0, reached - resumed)
-        output.add_to_run({"lostSteps": total})
-        return total
 
 
 def _report_data(corpus: Corpus, schedule: Schedule, reporter: Reporter) -> None:

@@ -1,14 +1,13 @@
 """Files and folders, wherever a location puts them."""
 
+import contextlib
 import difflib
 import fnmatch
 import functools
-import glob
 import hashlib
 import json
 import os
 import re
-import shutil
 import tempfile
 import uuid
 import zlib
@@ -20,6 +19,7 @@ from typing import Any
 
 import fsspec
 from filelock import FileLock
+from fsspec.utils import glob_translate
 
 from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
@@ -68,33 +68,52 @@ class Place:
     def __truediv__(self, name: str) -> "Place":
         return type(self)(f"{self.path}/{name}", f"{self.location}/{name}")
 
+    # fsspec's own exists, isdir, find and glob take any error for absence. A run must not do that with its checkpoints.
+
     def exists(self) -> bool:
-        return self.fs.exists(self.path)
+        return Path(self.path).exists()
 
     def is_folder(self) -> bool:
-        return self.fs.isdir(self.path)
+        return Path(self.path).is_dir()
 
     def size(self) -> int:
         return self.fs.size(self.path)
 
+    def _names(self) -> list[str]:
+        return os.listdir(self.path or "/")
+
     def children(self) -> list["Place"]:
-        paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
-        # S3 browsers make an empty object for a folder, which is listed inside itself.
-        return [self / path.rpartition("/")[2] for path in sorted(paths) if path.rstrip("/") != self.path]
+        return [self / name for name in sorted(self._names())] if self.is_folder() else []
+
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
+        """Of every file below this folder, by its path from here."""
+        found = {}
+        for child in self.children():
+            with contextlib.suppress(FileNotFoundError):  # a broken link, or it has just been removed
+                if not child.is_folder():
+                    found[child.name] = os.stat(child.path).st_size
+                elif depth != 1 and not os.path.islink(child.path):
+                    found |= {f"{child.name}/{name}": size for name, size in child.sizes(depth and depth - 1).items()}
+        return found
 
     def glob(self, pattern: str) -> list["Place"]:
-        """The files whose path is this one's, taken literally, followed by a match of the pattern."""
-        found = self.fs.glob(glob.escape(self.path) + pattern, detail=True)
-        files = sorted(path for path in found if found[path]["type"] == "file" or self.fs.isfile(path))
-        return [type(self)(path, self.location + path.removeprefix(self.path)) for path in files]
+        """The files below this folder whose paths from here match."""
+        matches = re.compile(glob_translate(pattern)).match
+        names = self.sizes(None if "**" in pattern else pattern.count("/") + 1)
+        return [self / name for name in sorted(names) if matches(name)]
+
+    def before_wildcards(self) -> "Place":
+        """The folder in which the location's wildcards begin, or this place if it has none."""
+        wild = re.search(r"/?[^/]*[*?\[].*", self.location)
+        if wild is None:
+            return self
+        tail = "/" + wild[0].lstrip("/")
+        return type(self)(self.path.removesuffix(tail), self.location.removesuffix(wild[0]) or ".")
 
     def matches(self) -> list["Place"]:
         """The files that this place names, if its location has wildcards."""
-        wild = re.search(r"/?[^/]*[*?\[].*", self.location)
-        if wild is None:
-            return []
-        tail = "/" + wild[0].lstrip("/")
-        return type(self)(self.path.removesuffix(tail), self.location.removesuffix(wild[0]) or ".").glob(tail)
+        folder = self.before_wildcards()
+        return [] if folder == self else folder.glob(self.path.removeprefix(f"{folder.path}/"))
 
     def digest(self, most_bytes: int = 256 << 20) -> str:
         """Of the size and the content. Of a file too large to read at every start, of evenly spread samples."""
@@ -115,11 +134,6 @@ class Place:
                 total = zlib.crc32(block, total)
         return total
 
-    def sizes(self) -> dict[str, int]:
-        """Of every file below this folder, by its path from here."""
-        found = self.fs.find(self.path, detail=True)
-        return {path.removeprefix(f"{self.path}/"): entry["size"] for path, entry in found.items()}
-
     def open(self) -> BufferedReader:
         return self.fs.open(self.path, "rb")
 
@@ -127,7 +141,7 @@ class Place:
         """None if the file is missing or damaged."""
         try:
             content = json.loads(self.fs.cat_file(self.path))
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
             return None
         return content if isinstance(content, dict) else None
 
@@ -154,19 +168,36 @@ class Place:
             file.write(content)
 
     def remove(self) -> None:
-        if self.is_folder():
-            shutil.rmtree(self.path, ignore_errors=True)
-        else:
-            Path(self.path).unlink(missing_ok=True)
+        """A file."""
+        Path(self.path).unlink(missing_ok=True)
+
+    def remove_files(self, pattern: str) -> None:
+        """Those below this folder whose paths match a regular expression, and then the folders left empty."""
+        names = [name for name in self.sizes() if re.fullmatch(pattern, name)]
+        for name in names:
+            (self / name).remove()
+        folders = {folder for name in names for folder in Path(name).parents} | {Path()}
+        for folder in sorted(folders, reverse=True) if self.is_local else ():
+            if (path := Path(self.path, folder)).is_dir() and not os.listdir(path):
+                path.rmdir()
+
+    def move_to(self, target: "Place") -> None:
+        """A file, within its storage. The target is always either what it was or this file."""
+        target.parent.make_folder()
+        os.replace(self.path, target.path)
+        _sync(Path(target.path).parent)
 
     def staging(self) -> Path:
         """A local folder to write this folder's files in; `publish` makes them last."""
         self.make_folder()
         return Path(self.path)
 
-    def publish(self, pattern: str = "*", still_open: bool = False) -> None:
-        for file in Path(self.path).rglob(pattern):
-            _sync(file)
+    def staged(self) -> "Place":
+        return Place(str(self.staging()), self.location)
+
+    def publish(self, pattern: str = "**", still_open: bool = False) -> None:
+        for file in self.glob(pattern):
+            _sync(Path(file.path))
 
     def fetch(self, patterns: Sequence[str] | None = None) -> Path:
         """This file or folder on the local disk; of a folder, at least the files that match."""
@@ -195,8 +226,36 @@ class _Objects(Place):
     def url(self) -> str:
         return f"s3://{self.path}"
 
+    def _kind(self) -> str | None:
+        try:
+            return self.fs.info(self.path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_folder(self) -> bool:
+        return self._kind() == "directory"
+
+    def _names(self) -> list[str]:
+        # S3 browsers make an empty object for a folder, which is listed inside itself.
+        paths = self.fs.ls(self.path, detail=False)
+        return [path.rpartition("/")[2] for path in paths if path.rstrip("/") != self.path]
+
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
+        bucket, _, prefix = f"{self.path}/".partition("/")
+        found: dict[str, int] = {}
+        page = {"Prefix": prefix} | ({"Delimiter": "/"} if depth == 1 else {})
+        while True:
+            answer = self.fs.call_s3("list_objects_v2", Bucket=bucket, **page)
+            found |= {each["Key"].removeprefix(prefix): each["Size"] for each in answer.get("Contents", ())}
+            if not answer.get("IsTruncated"):
+                return {name: size for name, size in found.items() if name and not name.endswith("/")}
+            page["ContinuationToken"] = answer["NextContinuationToken"]
+
     def reachable(self) -> "_Objects":
-        """s3fs answers "does not exist" to most faults, so they are looked for first."""
+        """A missing bucket and wrong credentials are worth a message of their own."""
         from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCredentialsError
 
         bucket, _, prefix = self.path.partition("/")
@@ -235,19 +294,24 @@ class _Objects(Place):
         try:
             self.fs.pipe_file(self.path, content, mode="create")
         except OSError as error:  # s3fs knows the refusal only in Amazon's own wording
-            raise FileExistsError(self.location) if self.exists() else error from None
+            if self.exists():
+                raise FileExistsError(self.location) from error
+            raise
 
     def remove(self) -> None:
-        for path in self.fs.find(self.path):
-            self.fs.rm_file(path)
+        self.fs.rm_file(self.path)
+
+    def move_to(self, target: Place) -> None:
+        self.fs.cp_file(self.path, target.path)
+        self.remove()
 
     def staging(self) -> Path:
         (folder := self._local("outgoing")).mkdir(exist_ok=True)
         return folder
 
-    def publish(self, pattern: str = "*", still_open: bool = False) -> None:
+    def publish(self, pattern: str = "**", still_open: bool = False) -> None:
         folder = self.staging()
-        for file in sorted(path for path in folder.rglob(pattern) if path.is_file()):
+        for file in (Path(each.path) for each in self.staged().glob(pattern)):
             target = self / file.relative_to(folder).as_posix()
             if still_open:
                 target.write(file.read_bytes())

@@ -1,7 +1,9 @@
 """`trainmaster run`."""
 
+import atexit
 import os
 import signal
+import sys
 import threading
 from enum import StrEnum
 from typing import Annotated
@@ -21,6 +23,7 @@ from trainmaster.cli.arguments import (
     read_volumes,
     require_extra,
 )
+from trainmaster.logstream import LogStream
 from trainmaster.reconcile.model import Decision
 
 app = typer.Typer()
@@ -73,6 +76,10 @@ def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
     from trainmaster.local.runner import run_locally
 
     require_extra("trainer", "torch", "transformers")
+    for name in ("stdout", "stderr"):
+        if (own := getattr(sys, name)) and own is getattr(sys, f"__{name}__"):
+            setattr(sys, name, stream := LogStream(own.fileno(), own.encoding))
+            atexit.register(stream.drain)
     interrupted = threading.Event()
 
     def interrupt(number: int, _: object) -> None:
@@ -107,7 +114,10 @@ def task(payload: str) -> None:
     from trainmaster.local import slurm
     from trainmaster.local.payload import decode
 
-    job, folders, submitted_in = decode(payload)
+    try:
+        job, folders, submitted_in = decode(payload)
+    except Failure as failure:
+        fail_with(failure)
     if submitted_in.is_dir():  # a container may not have it
         os.chdir(submitted_in)
     if slurm.is_a_step():

@@ -2,7 +2,6 @@
 
 import json
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -44,7 +43,9 @@ def _call(tool: str, *arguments: object) -> Any:
 def tokenize(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or hub data sets.")],
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")],
-    output: Annotated[Path, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    output: Annotated[
+        str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx: a path, pvc:// or s3://.")
+    ],
     column: Annotated[str, typer.Option(help="The column that holds the text.")] = "text",
     encoding: Annotated[str | None, typer.Option(help="Of the files. Default: UTF-8.")] = None,
     volumes: Volumes = None,
@@ -55,7 +56,9 @@ def tokenize(
         entries = [DataSource.model_validate({"source": source} | settings) for source in sources]
     except ValidationError as error:
         fail("\n".join(describe_errors(error)), INVALID)
-    locations = map(Location.parse, (*sources, tokenizer))
+    if Location.parse(output).scheme not in ("", "pvc", "s3"):
+        fail("--output: must be a path, pvc://claim/path or s3://bucket/path", INVALID)
+    locations = map(Location.parse, (*sources, tokenizer, output))
     folders = read_volumes(volumes, [location.root for location in locations if location.scheme == "pvc"])
     documents, tokens = _call("tokenize", entries, tokenizer, output, folders)
     typer.echo(f"Wrote {tokens:,} tokens of {documents:,} documents to {output}.bin and {output}.idx")

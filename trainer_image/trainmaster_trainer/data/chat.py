@@ -10,32 +10,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import jinja2
-
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.conversations import Conversation
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.store import Tokenized
+from trainmaster_trainer.data.template import render
 
 _STAND_IN = "\ue000\ue001\ue000"  # private-use characters, which no text has
-
-
-def render(tokenizer: Any, row: Row, messages: list[Json], tools: list[Json] | None, invite: bool = False) -> str:
-    if not tokenizer.chat_template:
-        raise Failure(
-            Reason.INVALID_SPEC,
-            "spec.data.chatTemplate: the rows are chats, and this model's tokenizer has no chat template. "
-            "Set one, or use the model's instruction-tuned form.",
-        )
-    try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=invite)
-    except jinja2.TemplateSyntaxError as error:
-        raise Failure(Reason.INVALID_SPEC, f"spec.data.chatTemplate: line {error.lineno}: {error.message}") from error
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise row.error(
-            f"the chat template refuses this conversation ({error}). Mend it, or set data.chatTemplate."
-        ) from error
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -1,6 +1,5 @@
 """Reads a chat row, in OpenAI's or ShareGPT's layout, as the messages that chat templates take."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +27,8 @@ class Conversation:
 
 def _structured(row: Row, value: Any, what: str) -> Any:
     """Tables, and many files, hold nested values as JSON text."""
-    if not isinstance(value, str):
-        return _without_nulls(value)
-    try:
-        return json.loads(value) if value.strip() else None
-    except json.JSONDecodeError as error:
-        raise row.error(f"{what} is text, but not JSON ({error.msg}).") from error
+    parsed = row.structured(value, what)
+    return parsed if isinstance(value, str) else _without_nulls(parsed)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -13,6 +13,7 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import Dataset, Draw
 from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset, derive_seed
 from trainmaster_trainer.data.sources import Source, find_source
+from trainmaster_trainer.output.cache import cached
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.pretraining import Pretraining
@@ -56,20 +57,22 @@ class Corpus:
     batch_size: int
     total_examples: int
     formats: list[str]
+    left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property
     def max_steps(self) -> int:
-        return math.ceil(self.total_examples / self.batch_size)
+        return max(math.ceil(self.total_examples / self.batch_size), self.left_over[0])
 
     def ends_epoch(self, step: int) -> bool:
         return step * self.batch_size // self.train.epoch_size > (step - 1) * self.batch_size // self.train.epoch_size
 
     def step_draws(self, step: int) -> list[Draw]:
         """Steps count from 1. Only the last step of a run by epochs can be short."""
-        start = (step - 1) * self.batch_size
-        return [
-            self.train.draw(position) for position in range(start, min(start + self.batch_size, self.total_examples))
-        ]
+        start = (step - 1) * self.batch_size - (self.left_over[1] if step == self.left_over[0] else 0)
+        return [self.train.draw(position) for position in range(start, self.examples_after(step))]
+
+    def examples_after(self, step: int) -> int:
+        return min(step * self.batch_size, self.total_examples)
 
     def batches(self, dataset: Dataset) -> Iterator[list[Draw]]:
         for start in range(0, len(dataset), self.batch_size):
@@ -144,7 +147,7 @@ def _load_input(
     )
     key = hashlib.sha256(identity.encode()).hexdigest()[:16]
     place, record = world.on_leader(
-        lambda: output.cached(key, lambda folder: task.prepare(item.entry, item.source, folder).to_json())
+        lambda: cached(output, key, lambda folder: task.prepare(item.entry, item.source, folder).to_json())
     )
     counts = RowCounts.model_validate(record)
     if not counts.kept:

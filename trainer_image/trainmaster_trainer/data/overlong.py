@@ -16,7 +16,7 @@ class LengthLimit:
     def refuse_if_asked(self, row: Row, length: int) -> None:
         if length > self.length and self.policy == "error":
             raise row.error(
-                f"{length} tokens, and training.sequenceLength is {self.length}. "
+                f"{length} tokens or more, and training.sequenceLength is {self.length}. "
                 "Raise it, or set data.overlong to truncate or drop."
             )
 

@@ -1,6 +1,7 @@
 """A row of a data source, which knows where it came from."""
 
 import functools
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any
 
 from trainmaster.api.reasons import Failure, Reason
 
-MAX_ROW_LENGTH = 256 << 20
+MAX_ROW_LENGTH = 64 << 20
+MAX_ROW_DEPTH = 100
+TOO_LONG = f"longer than the limit of {MAX_ROW_LENGTH:,} characters. Split it into several rows."
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,11 +81,29 @@ class Row:
     def text(self, column: str) -> str:
         return self.as_text(self.value(column), column)
 
+    def structured(self, value: Any, what: str) -> Any:
+        """Tables, and many files, hold nested values as JSON text."""
+        try:
+            if isinstance(value, str):
+                value = json.loads(self.as_text(value, what)) if value.strip() else None
+            _check_nested(value, 0)
+        except RecursionError as error:
+            raise self.error(f"{what} is nested more than {MAX_ROW_DEPTH} deep.") from error
+        except UnicodeError as error:
+            raise self.error(f"{what} {_HALF_A_PAIR}") from error
+        except ValueError as error:
+            raise self.error(
+                f"{what} is text, but not JSON ({getattr(error, 'msg', 'a number is too long')})."
+            ) from error
+        return value
+
     def as_text(self, value: Any, what: str) -> str:
         """Null is empty, as a blank cell is."""
         if isinstance(value, str):
+            if len(value) > MAX_ROW_LENGTH:
+                raise self.error(f"{what} is {TOO_LONG}")
             if not value.isascii() and _SURROGATE.search(value):
-                raise self.error(f"{what} holds half of a \\u surrogate pair, which is no character. Remove it.")
+                raise self.error(f"{what} {_HALF_A_PAIR}")
             return value
         if isinstance(value, list | dict | bytes):
             raise self.error(f"{what} must be text, not {type(value).__name__}.")
@@ -92,3 +113,14 @@ class Row:
 
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_HALF_A_PAIR = "holds half of a \\u surrogate pair, which is no character. Remove it."
+
+
+def _check_nested(value: Any, depth: int) -> None:
+    if depth > MAX_ROW_DEPTH:
+        raise RecursionError
+    if isinstance(value, str) and not value.isascii():
+        value.encode()
+    elif isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_nested(item, depth + 1)

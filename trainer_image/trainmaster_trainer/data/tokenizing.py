@@ -7,6 +7,7 @@ from trainmaster_trainer.data.rows import Row
 
 _ROWS_PER_CALL = 1024
 _CHARACTERS_PER_CALL = 1 << 20
+_MARGIN = 256  # tokens, since those next to a cut may differ from the whole text's
 
 T = TypeVar("T")
 
@@ -29,6 +30,18 @@ def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     if not texts:
         return []
     return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def clipped(tokenizer: Any, row: Row, text: str, most: int) -> str:
+    """The text, or a start of it that still has more than `most` tokens. Tokenizing takes 200 bytes a character."""
+    size = 6 * (most + _MARGIN)
+    while size < len(text):
+        if len(encode(tokenizer, [text[:size]])[0]) > most + _MARGIN:
+            return text[:size]
+        if size > max(_CHARACTERS_PER_CALL, 64 * most):
+            raise row.error(f"{size:,} of its characters make under {most} tokens. Remove its white space or junk.")
+        size *= 2
+    return text
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

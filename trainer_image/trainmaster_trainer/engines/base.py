@@ -65,7 +65,7 @@ class PendingSave:
     """The three parts of a save, in their order."""
 
     copy: Callable[[], None]  # on another thread; until it returns, the state must not change
-    write: Callable[[], None]  # on that thread
+    write: Callable[[], dict[str, int]]  # on that thread. It gives the checksums of the files, where it has them
     finish: Callable[[], None] = lambda: None  # on the main thread of all ranks, once all have written
 
 

@@ -15,7 +15,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster.planning.plan import DEFAULT_SEQUENCE_LENGTH
 from trainmaster.planning.presets import PRESETS
-from trainmaster.planning.shapes import ENCODERS, Shape, expected_shape
+from trainmaster.planning.shapes import ENCODERS, Shape, check_limits, expected_shape
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.tokenizer import load_tokenizer
 
@@ -66,6 +66,16 @@ class ModelDescription:
         with torch.device("meta"):
             return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
+    def check_builds(self, overrides: Json) -> None:
+        try:
+            self.skeleton()
+        except Exception as error:  # a config class checks few of its values
+            field, reason = ("config", Reason.INVALID_SPEC) if overrides else ("source", Reason.UNSUPPORTED_MODEL)
+            cause = f"{type(error).__name__}: {error}"[:400]
+            raise Failure(
+                reason, f"spec.model.{field}: transformers cannot build this model ({cause}). Check its config."
+            ) from error
+
 
 def describe_model(spec: Spec, model_folder: Path | None, tokenizer_files: ModelFiles | None) -> ModelDescription:
     config = load_config(spec, model_folder)
@@ -83,11 +93,14 @@ def describe_model(spec: Spec, model_folder: Path | None, tokenizer_files: Model
             f"spec.model.preset: {spec.model.source} is not a {spec.model.preset}, but {model.shape}. "
             f"Leave the preset out.",
         )
+    model.check_builds(spec.model.config)
     return model
 
 
 def load_config(spec: Spec, folder: Path | None) -> Any:
     stored = _stored_config(spec, folder)
+    check_limits(spec.model.config)
+    check_limits(stored, "source: config.json's ")
     config = _with_overrides(transformers.CONFIG_MAPPING[stored["model_type"]], stored, spec.model.config)
     _check_kind(spec, config)
     return config
@@ -103,10 +116,10 @@ def _stored_config(spec: Spec, folder: Path | None) -> Json:
             Reason.MODEL_NOT_FOUND, f"{subject} has no config.json. Name the folder that save_pretrained wrote."
         )
     try:
-        stored = json.loads((folder / "config.json").read_bytes())
-    except ValueError as error:
+        stored = dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
         raise Failure(Reason.UNSUPPORTED_MODEL, f"{subject}: config.json is not JSON ({error}).") from error
-    if (kind := stored.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if (kind := str(stored.get("model_type"))[:100]) not in transformers.CONFIG_MAPPING:
         raise Failure(
             Reason.UNSUPPORTED_MODEL,
             f"{subject} is of type {kind}, which transformers {transformers.__version__} does not know. "

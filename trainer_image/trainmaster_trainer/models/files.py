@@ -11,6 +11,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.hub import hub_errors
+from trainmaster_trainer.output.folder import without_outputs
 from trainmaster_trainer.storage import Place, describe_missing
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -59,7 +60,7 @@ class ModelFiles:
         if self._repository:
             return f"{self.location}@{self.revision}"
         files = [file for file in self._folder.children() if file.name.endswith((*_SMALL_SUFFIXES, ".safetensors"))]
-        digests = [(file.name, file.digest(_SAMPLE_BYTES)) for file in files]
+        digests = [(file.name, file.digest(_SAMPLE_BYTES)) for file in without_outputs(files, self._folder)]
         return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 
     def fetch_description(self) -> Path:
@@ -68,7 +69,10 @@ class ModelFiles:
 
     def fetch_weights(self) -> list[Path]:
         index = self.fetch_description() / _INDEX
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [_SINGLE]
+        try:
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [_SINGLE]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise Failure(Reason.UNSUPPORTED_MODEL, f"{self.field}: {_INDEX} is damaged. Copy it again.") from error
         folder = self._fetch(names)
         if missing := [name for name in names if not (folder / name).exists()]:
             raise Failure(

@@ -1,25 +1,31 @@
 """Finds and checks checkpoints, and knows which of them to keep."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from pydantic import ValidationError
+
 from trainmaster.api.base import Json, Record
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Checkpoint, Progress, SavedCheckpoints
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.output.folder import MARKER, OutputFolder, commit, read_commit
+from trainmaster_trainer.output.folder import CHECKPOINT, OutputFolder
+from trainmaster_trainer.output.markers import MARKER, MARKER_FILES, commit, read_commit
 from trainmaster_trainer.storage import Place
 from trainmaster_trainer.world import World
 
-_NAME = re.compile(r"step-(\d+)-w(\d+)")
+# All that the engines write there. Nothing else is ever deleted.
+_FILES = rf"__\d+_\d+\.distcp|\.metadata(\.tmp|\.bck)?|common\.pt|metadata\.json|{MARKER_FILES}"
 
 
 class LoopState(Record):
     """All that the loop must remember. The examples and the dropout of a step follow from its number."""
 
     step: int = 0
+    examples: int | None = None  # drawn so far. A run by epochs may end on a short step
     loss: float | None = None
     validation_loss: float | None = None
     validated_step: int | None = None
@@ -47,6 +53,7 @@ class Saved:
     folder: Place
     state: LoopState
     checksums: dict[str, int] = field(default_factory=dict, compare=False)
+    run: Json | None = field(default=None, compare=False)  # run.json as it was then
 
     def reported(self) -> Checkpoint:
         return Checkpoint(
@@ -55,6 +62,21 @@ class Saved:
             validation_loss=self.state.own_validation_loss,
             saved_at=self.state.saved_at,
         )
+
+
+def _read(folder: Place) -> Saved | None:
+    if record := read_commit(folder):
+        with contextlib.suppress(ValidationError):
+            state, checksums = LoopState.model_validate(record), record.get("checksums", {})
+            is_complete = isinstance(checksums, dict) and checksums.keys() <= record["files"].keys()
+            if is_complete and folder.name.startswith(f"step-{state.step:08d}-"):
+                return Saved(folder, state, checksums, record.get("run"))
+    return None
+
+
+def discard(folder: Place) -> None:
+    (folder / MARKER).remove()  # first, so that what a crash leaves is not taken for damage
+    folder.remove_files(_FILES)
 
 
 class CheckpointStore:
@@ -68,20 +90,20 @@ class CheckpointStore:
 
     def _folders(self) -> list[Place]:
         """Oldest first."""
-        named = [(match, folder) for folder in self._root.children() if (match := _NAME.fullmatch(folder.name))]
+        named = [(match, folder) for folder in self._root.children() if (match := CHECKPOINT.fullmatch(folder.name))]
         return [folder for match, folder in sorted(named, key=lambda item: (int(item[0][1]), int(item[0][2])))]
 
     def _survey(self) -> tuple[list[Saved], list[Place]]:
         """Those that look whole, and those that were committed and are no longer."""
         whole, damaged = [], []
         for folder in self._folders():
-            if record := read_commit(folder):
-                whole.append(Saved(folder, LoopState.model_validate(record), record.get("checksums", {})))
+            if saved := _read(folder):
+                whole.append(saved)
             elif (folder / MARKER).exists():
                 damaged.append(folder)
             else:  # its writer is dead or has been replaced, and the space may be needed
                 self._output.check_claim()
-                folder.remove()
+                discard(folder)
         return whole, damaged
 
     def is_intact(self, saved: Saved) -> bool:
@@ -102,6 +124,15 @@ class CheckpointStore:
             )
         if names:
             warn(f"Damaged checkpoints are passed over: {names}. Check the storage of {self._root.location}.")
+        return self.latest
+
+    def step_back(self) -> Saved | None:
+        """The checkpoint of the step before the latest, if there is one. The latest goes at the next commit."""
+        if len(self._kept) < 2 or self._kept[-2].state.step != self._kept[-1].state.step - 1:
+            return None
+        if not self.is_intact(self._kept[-2]):
+            return None
+        self._kept.pop()
         return self.latest
 
     def _best(self, candidates: list[Saved]) -> list[Saved]:
@@ -143,12 +174,12 @@ class CheckpointStore:
     def _commit(self, saved: Saved, kept: list[Saved]) -> list[Place]:
         folders = self._folders()  # listed before the check, so that none of a successor's is among them
         self._output.check_claim()
-        small = {name: (saved.folder / name).checksum() for name in saved.folder.sizes() if name not in saved.checksums}
-        commit(saved.folder, saved.state.to_json() | {"checksums": saved.checksums | small})
+        names = [name for name in saved.folder.sizes() if re.fullmatch(_FILES, name)]
+        small = {name: (saved.folder / name).checksum() for name in names if name not in saved.checksums}
+        commit(saved.folder, saved.state.to_json() | {"checksums": saved.checksums | small, "run": saved.run}, names)
         return [folder for folder in folders if folder not in {each.folder for each in kept}]
 
     def remove(self, folders: list[Place]) -> None:
         for folder in folders:
             self._output.check_claim()
-            (folder / MARKER).remove()  # first, so that what a crash leaves is not taken for damage
-            folder.remove()
+            discard(folder)

@@ -1,7 +1,6 @@
 """Who may write to an output folder. Each launch takes the next number in writers/, and shows there that it lives."""
 
 import contextlib
-import errno
 import os
 import threading
 import time
@@ -11,6 +10,8 @@ from pydantic import ValidationError
 
 from trainmaster.api.base import Record
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.failures import name_failure
+from trainmaster_trainer.output.folder import highest_writer
 from trainmaster_trainer.storage import Place
 
 _BEAT_SECONDS = 4.0
@@ -60,16 +61,17 @@ class Claim:
         try:
             writers.make_folder()
             self.number = max((int(file.name) for file in writers.children() if file.name.isdecimal()), default=0)
+            taken = highest_writer(root)
             while True:
                 if self.number:
                     _wait_for_our_turn(writers / str(self.number), self._own, root.location)
-                self.number += 1
+                self.number = max(self.number, taken) + 1
                 self._file = writers / str(self.number)
                 with contextlib.suppress(FileExistsError):
                     self._file.create_exclusively(self._content())
                     break
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if name_failure(error).reason in (Reason.STORAGE_FULL, Reason.STORAGE_UNREACHABLE):
                 raise
             raise Failure(
                 Reason.OUTPUT_NOT_WRITABLE,

@@ -1,5 +1,7 @@
 """Keeps what the compiler made beside the output, so that a restart on another node does not compile again."""
 
+import zlib
+
 import torch
 from torch._dynamo.utils import counters
 from torch.compiler._cache import CacheArtifactManager
@@ -34,8 +36,10 @@ class CompileCache:
     def restore(self) -> None:
         def unpack() -> None:
             if file := next(filter(Place.exists, map(self._file, (self._world.rank, self._world.local_rank))), None):
-                with file.open() as content:
-                    torch.compiler.load_cache_artifacts(content.read())
+                with file.open() as stored:
+                    checksum, content = stored.read(4), stored.read()
+                if checksum == zlib.crc32(content).to_bytes(4):  # otherwise it is compiled again
+                    torch.compiler.load_cache_artifacts(content)
 
         self._world.on_every_rank(unpack)
 
@@ -52,6 +56,6 @@ class CompileCache:
         def write() -> None:
             if content and is_first:
                 self._output.check_claim()
-                self._file(self._world.rank).write(content)
+                self._file(self._world.rank).write(zlib.crc32(content).to_bytes(4) + content)
 
         self._world.on_every_rank(write)

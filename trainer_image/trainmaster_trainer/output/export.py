@@ -24,12 +24,16 @@ def write_model(
     model: ModelDescription,
     dtype: torch.dtype,
     world: World,
+    tag: str = "",
 ) -> None:
-    """Every rank takes part in gathering each tensor. Rank 0 writes, and holds one file's worth at most."""
+    """Every rank takes part in gathering each tensor. Rank 0 writes, and holds one file's worth at most.
+
+    `tag` sets the shards' names apart from those of the model that this one replaces.
+    """
     files: dict[str, str] = {}
     total_bytes = 0
     for number, (shard, size, is_last) in enumerate(_shards(weights, dtype, keep=world.is_leader), start=1):
-        name = "model.safetensors" if is_last and number == 1 else f"model-{number:05d}.safetensors"
+        name = "model.safetensors" if is_last and number == 1 else f"model-{number:05d}{tag}.safetensors"
         # The others wait here, where waiting has no time limit, and not in the next gather.
         world.on_leader(partial(_write_shard, shard, folder, name))
         files |= dict.fromkeys(shard, name)

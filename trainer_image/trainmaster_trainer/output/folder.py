@@ -1,72 +1,54 @@
-"""Which run an output folder belongs to, and what in it is whole."""
+"""The names that the trainer uses in an output folder, and the right to write there."""
 
-import contextlib
-import json
-from collections.abc import Callable, Iterator
+import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
 
-FORMAT_VERSION = 1
-MARKER = "trainmaster.json"  # written last, so a folder that has it is whole
-_RESULTS = ("checkpoints", "model", "adapter")
-_START_ANEW = "Undo the change, or give output.location a new folder. Nothing was touched."
-
-
-def read_versioned(file: Place) -> Json | None:
-    record = file.read_json()
-    if record and isinstance(version := record.get("formatVersion"), int) and version > FORMAT_VERSION:
-        raise Failure(
-            Reason.OUTPUT_CONFLICT,
-            f"{file.location} has format version {version}, and this trainer reads up to {FORMAT_VERSION}. "
-            "Use a newer image.",
-        )
-    return record
+EXPORTS = ("model", "adapter")
+CHECKPOINT = re.compile(r"step-(\d+)-w(\d+)")
+CACHED = re.compile(r"([0-9a-f]{16})-w(\d+)")
+NEXT_EXPORT = re.compile(r"\.next-(model|adapter)-w(\d+)")
+_OWN_PATHS = re.compile(
+    r"/(?=(run\.json|metrics\.jsonl)(\.[^/]*)?$|compiled(-\d+)?\.bin$"
+    rf"|(model|adapter)(-step-\d+)?/|(checkpoints|tensorboard|tracking|profiles|logs|writers)/"
+    rf"|cache/{CACHED.pattern}/|{NEXT_EXPORT.pattern}/)"
+)
 
 
-def commit(folder: Place, record: Json) -> None:
-    sizes = {name: size for name, size in folder.sizes().items() if name != MARKER}
-    (folder / MARKER).write_json({"formatVersion": FORMAT_VERSION, **record, "files": sizes})
+def has_been_claimed(root: Place) -> bool:
+    return any(file.name.isdecimal() for file in (root / "writers").children())
 
 
-def read_commit(folder: Place) -> Json | None:
-    """None unless the folder was committed and still has all that it had then."""
-    record = read_versioned(folder / MARKER)
-    if record is None or "files" not in record:
-        return None
-    sizes = folder.sizes()
-    return record if all(sizes.get(name) == size for name, size in record["files"].items()) else None
+def without_outputs(files: list[Place], source: Place) -> list[Place]:
+    """Leaves out what runs have written into a data folder, unless `source` points into that."""
+    claimed: dict[str, bool] = {}
+
+    def is_output(file: Place) -> bool:
+        for match in _OWN_PATHS.finditer(file.path, len(source.path)):
+            root = file.path[: match.start()]
+            if root not in claimed:
+                folder = type(file)(root, root)
+                claimed[root] = has_been_claimed(folder) or any(
+                    "formatVersion" in (marker.read_json() or {})
+                    for marker in (
+                        folder / "run.json",
+                        *(each / "trainmaster.json" for each in (folder / "checkpoints").children()),
+                    )
+                )
+            if claimed[root]:
+                return True
+        return False
+
+    return [file for file in files if not is_output(file)]
 
 
-def has_results(root: Place) -> bool:
-    folders = [*(root / "checkpoints").children(), *(root / name for name in _RESULTS)]
-    return any((folder / MARKER).exists() for folder in folders)
-
-
-def check_same_run(root: Place, fingerprint: Json) -> None:
-    """A folder without results can be taken over: an earlier job may have failed on a typing mistake."""
-    earlier = read_versioned(root / "run.json")
-    if earlier is None or "fingerprint" not in earlier:
-        if taken := [name for name in _RESULTS if (root / name).children()]:
-            raise Failure(
-                Reason.OUTPUT_CONFLICT,
-                f"{(root / taken[0]).location} exists, but no run.json says whose it is. "
-                "Give output.location a new folder. Nothing was touched.",
-            )
-        return
-    if earlier["fingerprint"] == fingerprint or not has_results(root):
-        return
-    differences = [
-        f"{key} was {json.dumps(earlier['fingerprint'].get(key))} and is {json.dumps(fingerprint.get(key))}"
-        for key in earlier["fingerprint"] | fingerprint
-        if earlier["fingerprint"].get(key) != fingerprint.get(key)
-    ]
-    listed = "; ".join(differences)[:1000]
-    raise Failure(Reason.OUTPUT_CONFLICT, f"{root.location} holds a different run: {listed}. {_START_ANEW}")
+def highest_writer(root: Place) -> int:
+    """By the names of what they wrote, which must stay unique if writers/ has been deleted."""
+    places = ((CHECKPOINT, root / "checkpoints"), (CACHED, root / "cache"), (NEXT_EXPORT, root))
+    matches = (pattern.fullmatch(child.name) for pattern, folder in places for child in folder.children())
+    return max((int(match[2]) for match in matches if match), default=0)
 
 
 @dataclass(frozen=True)
@@ -84,43 +66,7 @@ class OutputFolder:
                 f"Another launch has taken over {self.root.location}. Give each job an output.location of its own.",
             )
 
-    def write_run(self, record: Json) -> None:
-        self.check_claim()
-        (self.root / "run.json").write_json({"formatVersion": FORMAT_VERSION, **record})
-
-    def add_to_run(self, record: Json) -> None:
-        self.write_run((read_versioned(self.root / "run.json") or {}) | record)
-
-    @contextlib.contextmanager
-    def rewriting(self, name: str, record: Json, world: World) -> Iterator[Place]:
-        """Entered by all ranks. The folder counts as a result only once the block has ended well."""
-        folder = self.root / name
-
-        def clear() -> None:
-            self.check_claim()
-            (folder / MARKER).remove()
-            folder.remove()
-
-        def finish() -> None:
-            folder.publish()
-            self.check_claim()
-            commit(folder, record)
-
-        world.on_leader(clear)
-        yield folder
-        world.on_leader(finish)
-
-    def cached(self, key: str, build: Callable[[Path], Json]) -> tuple[Place, Json]:
-        """The folder that `build` filled for this key, in this launch or an earlier one, and what it returned."""
-        cache = self.root / "cache"
-        for folder in cache.children():
-            if not (record := read_commit(folder)):
-                self.check_claim()
-                folder.remove()
-            elif folder.name.startswith(f"{key}-"):
-                return folder, record["result"]
-        folder = cache / f"{key}-w{self.writer}"
-        result = build(folder.staging())
-        folder.publish()
-        commit(folder, {"result": result})
-        return folder, result
+    def name_beside(self, file: Place, label: str) -> Place:
+        """One that is free, for keeping what would otherwise be overwritten."""
+        names = (f"{file.name}.{label}-{number}" for number in range(self.writer, self.writer + 1000))
+        return next(place for name in names if not (place := file.parent / name).exists())

@@ -1,8 +1,10 @@
 """metrics.jsonl, TensorBoard and the tracker."""
 
+import contextlib
 import json
 import os
 import time
+from collections.abc import Callable
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -11,6 +13,7 @@ from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.tracking import WandbTracker
 from trainmaster_trainer.storage import Place
 
+_NAME = "metrics.jsonl"
 _SYNC_SECONDS = 300
 _TAGS = {
     "loss": "train/loss",
@@ -20,24 +23,72 @@ _TAGS = {
 }
 
 
-class MetricsLog:
-    """Holds each step once: what an earlier attempt logged past the checkpoint is dropped, since it is done again."""
+def _parsed(line: bytes) -> Json | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        entry = json.loads(line)
+        if isinstance(entry, dict) and type(entry.get("step")) is int and "gradNorm" in entry and line.endswith(b"\n"):
+            return entry
+    return None
 
-    def __init__(self, output: OutputFolder, resumed_step: int, tracker: WandbTracker | None) -> None:
-        self._output, self._tracker = output, tracker
-        self._stored, self._boards = output.root / "metrics.jsonl", output.root / "tensorboard"
-        lines = _whole_lines(self._stored)
-        kept = [line for line in lines if json.loads(line)["step"] <= resumed_step]
-        self.last_step_found: int = json.loads(lines[-1])["step"] if lines else 0
+
+def _lines(root: Place) -> list[tuple[bytes, Json | None]]:
+    """Each with what it says, or None if it is not a step's."""
+    if not (root / _NAME).exists():
+        return []
+    with (root / _NAME).open() as lines:
+        return [(line, _parsed(line)) for line in lines]
+
+
+def last_logged_step(root: Place) -> int:
+    return max((entry["step"] for _, entry in _lines(root) if entry), default=0)
+
+
+def validation_losses(root: Place) -> dict[int, float]:
+    return {entry["step"]: entry["validationLoss"] for _, entry in _lines(root) if entry and "validationLoss" in entry}
+
+
+def rewind_log(output: OutputFolder, step: int, exported_step: int, warn: Callable[[str], None]) -> list[bytes]:
+    """Drops what was logged past `step`, since that is done again. Returns the lines that are left."""
+    file, lines = output.root / _NAME, _lines(output.root)
+    kept = {entry["step"]: line for line, entry in lines if entry and entry["step"] <= step}
+    # A kill leaves the last line unfinished, which is no damage.
+    damaged = any(
+        entry is None and (line.endswith(b"\n") or not line.startswith(b'{"step"'[: len(line)]))
+        for line, entry in lines
+    )
+    output.check_claim()
+    if damaged or any(entry and step < entry["step"] <= exported_step for _, entry in lines):
+        (copy := output.name_beside(file, "damaged" if damaged else "before")).write(
+            b"".join(line for line, _ in lines)
+        )
+        if damaged:
+            warn(f"{file.location} had lines that are no step's. They are left out, and kept in {copy.name}.")
+    if len(kept) < step:
+        warn(f"{file.location} lacks {step - len(kept)} of the first {step} steps. Training is not affected.")
+    # Replacing the file also cuts off a stale pod, which holds the old one open.
+    file.write(b"".join(kept.values()))
+    return list(kept.values())
+
+
+class MetricsLog:
+    """Holds each step once. It changes nothing on disk before `open`, so a launch that trains nothing loses nothing."""
+
+    def __init__(self, output: OutputFolder, tracker: WandbTracker | None, rewind: Callable[[], list[bytes]]) -> None:
+        self._output, self._tracker, self._rewind = output, tracker, rewind
+        self._stored, self._boards = output.root / _NAME, output.root / "tensorboard"
+        self._is_open = False
+
+    def open(self) -> None:
+        if self._is_open:
+            return
+        kept, self._is_open = self._rewind(), True
         self._last_line = kept[-1] if kept else b""
-        output.check_claim()
-        # Replacing the file also cuts off a stale pod, which holds the old one open.
-        self._stored.write(b"".join(kept))
         self._local = self._stored.fetch()
         if not self._stored.is_local:  # it may be the copy that these pods made before a restart
             self._local.write_bytes(b"".join(kept))
         self._file = self._local.open("ab", buffering=0)
-        self._board = SummaryWriter(self._boards.staging(), purge_step=resumed_step + 1, flush_secs=10)
+        first_step = json.loads(self._last_line)["step"] + 1 if kept else 1
+        self._board = SummaryWriter(self._boards.staging(), purge_step=first_step, flush_secs=10)
         self._synced_at = time.monotonic()
 
     def write(self, line: Json) -> None:
@@ -49,7 +100,8 @@ class MetricsLog:
 
     def add_validation(self, step: int, loss: float) -> None:
         """To the last line, which an earlier attempt may have written."""
-        if self._last_line:
+        self.open()
+        if self._last_line and json.loads(self._last_line)["step"] == step:
             self._file.truncate(self._file.seek(0, os.SEEK_END) - len(self._last_line))
             self._append(json.loads(self._last_line) | {"validationLoss": loss})
         self._track({"validation/loss": loss}, step)
@@ -66,6 +118,7 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Comes before each commit, so that no checkpoint is ahead of the log."""
+        self.open()
         self._output.check_claim()
         os.fsync(self._file.fileno())
         if not self._stored.is_local:  # S3 cannot append
@@ -77,11 +130,3 @@ class MetricsLog:
     def close(self) -> None:
         if self._tracker:
             self._tracker.finish()
-
-
-def _whole_lines(file: Place) -> list[bytes]:
-    if not file.exists():
-        return []
-    with file.open() as lines:
-        # A crash can leave the last line unfinished, or a hole of zeros before it.
-        return [line for line in lines if line.startswith(b"{") and line.endswith(b"}\n") and b"\0" not in line]

@@ -1,5 +1,6 @@
 """What a finished run leaves: a model, an adapter, or both."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,11 @@ from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.export import write_model
-from trainmaster_trainer.output.folder import OutputFolder, read_commit
+from trainmaster_trainer.output.folder import EXPORTS, OutputFolder
+from trainmaster_trainer.output.markers import read_marker
+from trainmaster_trainer.output.metrics import validation_losses
+from trainmaster_trainer.output.record import RunRecord
+from trainmaster_trainer.output.replacing import read_export, replacing, retire
 from trainmaster_trainer.storage import Place
 from trainmaster_trainer.world import World
 
@@ -25,6 +30,7 @@ class Results:
     model: ModelDescription
     adapter: Adapter | None
     output: OutputFolder
+    record: RunRecord
     checkpoints: CheckpointStore
     world: World
     reporter: Reporter
@@ -38,46 +44,93 @@ class Results:
         """The last is the one that status names."""
         return [*(self.adapter.folders if self.adapter else ()), *(["model"] if self._writes_whole_model else [])]
 
-    def find(self) -> LoopState | None:
-        """The state at which all that this spec asks for was written, if it was."""
-        records = self.world.on_leader(lambda: [read_commit(self.output.root / name) for name in self._folders])
-        if not all(record and record["export"] == self.spec.output.export for record in records):
+    def _markers(self) -> dict[str, Json]:
+        """Of the exports whose weights are whole."""
+        found = self.world.on_leader(lambda: {name: read_export(self.output.root / name) for name in EXPORTS})
+        return {name: marker for name, marker in found.items() if marker}
+
+    def exported_step(self) -> int:
+        return max((marker["step"] for marker in self._markers().values()), default=0)
+
+    def find(self) -> tuple[LoopState, Json] | None:
+        """The state at which all that this spec asks for was written, if it was, and its marker."""
+        found = self._markers()
+        markers = [found[name] for name in self._folders if name in found]
+        fitting = [
+            each for each in markers if each["export"] == self.spec.output.export and self.record.vouches_for(each)
+        ]
+        if len(fitting) < len(self._folders):
             return None
-        return min((LoopState.model_validate(record) for record in records), key=lambda state: state.step)
+        oldest = min(fitting, key=lambda marker: marker["step"])
+        return LoopState.model_validate(oldest), oldest
+
+    def missing_files(self) -> list[str]:
+        def look(name: str) -> list[str]:
+            folder = self.output.root / name
+            return [f"{name}/{file}" for file in (read_marker(folder) or {})["files"].keys() - folder.sizes().keys()]
+
+        return self.world.on_leader(lambda: sorted(file for name in self._folders for file in look(name)))
 
     def choose_weights(self, engine: Engine, state: LoopState) -> int:
         """Puts the weights to export into the engine, and returns their step."""
-        best = self.checkpoints.best if self.spec.output.export == "best" else None
-        if best is None or best.state.step == state.step:
+        if self.spec.output.export != "best":
             return state.step
+        best = self.checkpoints.best
+        step = best.state.step if best else state.step
+        losses = self.world.on_leader(lambda: validation_losses(self.output.root))
+        if (
+            losses
+            and (lowest := min(losses, key=losses.__getitem__)) != step
+            and losses[lowest] < losses.get(step, math.inf)
+        ):
+            self.reporter.warn(
+                f"output.export: the lowest validation loss was at step {lowest}, whose checkpoint was not kept. "
+                f"The model is of step {step}, the best that is left."
+            )
+        if best is None or step == state.step:
+            return step
         if not self.checkpoints.is_intact(best):
             raise Failure(
                 Reason.CHECKPOINT_CORRUPT,
                 f"The best checkpoint, {best.folder.location}, is damaged. Restore it, or set output.export to last.",
             )
-        self.reporter.say(f"Exporting step {best.state.step}, whose validation loss was the lowest")
+        self.reporter.say(f"Exporting step {step}, whose validation loss was the lowest")
         engine.load(best.folder)
-        return best.state.step
+        return step
 
-    def write(self, engine: Engine, state: LoopState, weights_step: int) -> None:
-        record = state.to_json() | {"export": self.spec.output.export, "weightsStep": weights_step}
-        trained = engine.adapter_weights() if self.adapter else {}
+    def write(self, engine: Engine, state: LoopState, weights_step: int) -> Json:
+        """Returns what the markers say."""
+        marker = state.to_json() | {"export": self.spec.output.export, "weightsStep": weights_step}
+        trained, earlier = engine.adapter_weights() if self.adapter else {}, self._markers()
         for name in self._folders:
-            with self.output.rewriting(name, record, self.world) as folder:
+            with replacing(
+                self.output, name, marker | {"run": self.record.copy()}, self.world, self.reporter.warn
+            ) as folder:
                 if name == "model" and self._writes_whole_model:
-                    write_model(folder, engine.weights(), self.model, COMPUTE_DTYPES[self.plan.precision], self.world)
+                    dtype, tag = COMPUTE_DTYPES[self.plan.precision], f"-w{self.output.writer}" * (name in earlier)
+                    write_model(folder, engine.weights(), self.model, dtype, self.world, tag)
                 else:
-                    self.world.on_leader(partial(self._write_adapter, folder, trained))
+                    self.world.on_leader(partial(self._write_adapter, name, folder, trained))
+        return marker
 
-    def _write_adapter(self, folder: Place, trained: Tensors) -> None:
+    def _write_adapter(self, name: str, folder: Place, trained: Tensors) -> None:
         assert self.adapter
-        self.adapter.write(folder.name, folder.staging(), trained)
+        self.adapter.write(name, folder.staging(), trained)
 
-    def completed(self, state: LoopState) -> Outcome:
+    def completed(self, state: LoopState, marker: Json) -> Outcome:
+        for name, other in self._markers().items():
+            is_stale = other["weightsStep"] != marker["weightsStep"] or not self.record.vouches_for(other)
+            if is_stale and name not in self._folders:
+                self.world.on_leader(partial(retire, self.output, name, other, self.reporter.warn))
+        if unused := self.record.unused_settings():
+            self.reporter.warn(
+                f"The run had reached step {state.step}, so nothing was trained with this edit: {unused}."
+            )
         folder, progress = self.output.root / self._folders[-1], self.reporter.report.progress
-        pace: Json = {"progress": progress.to_json()} if progress and progress.step_seconds is not None else {}
-        pace |= {"warnings": self.reporter.report.warnings or []} if pace else {}
-        self.world.on_leader(lambda: self.output.add_to_run({"result": state.to_json()} | pace))
+        facts: Json = {"result": state.to_json() | {key: marker[key] for key in ("export", "weightsStep")}}
+        if progress and progress.step_seconds is not None:  # this launch has trained
+            facts |= {"progress": progress.to_json(), "warnings": self.reporter.report.warnings or []}
+        self.world.on_leader(lambda: self.record.write(**facts))
         self.reporter.report.model = folder.location
         early = f"Stopped early, after step {state.step}. " if progress and state.step < progress.max_steps else ""
         return Outcome.of(Reason.COMPLETED, f"{early}The {folder.name} is in {folder.location}.")

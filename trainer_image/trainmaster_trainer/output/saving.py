@@ -10,8 +10,10 @@ from datetime import UTC, datetime
 from trainmaster_trainer import liveness
 from trainmaster_trainer.channel import Reporter
 from trainmaster_trainer.engines.base import Engine, PendingSave
-from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState, Saved
-from trainmaster_trainer.output.folder import MARKER
+from trainmaster_trainer.failures import name_failure
+from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState, Saved, discard
+from trainmaster_trainer.output.markers import MARKER
+from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.storage import Place
 from trainmaster_trainer.world import World
 
@@ -27,10 +29,16 @@ class _InFlight:
 
 class Saver:
     def __init__(
-        self, store: CheckpointStore, engine: Engine, background: bool, world: World, reporter: Reporter
+        self,
+        store: CheckpointStore,
+        record: RunRecord,
+        engine: Engine,
+        background: bool,
+        world: World,
+        reporter: Reporter,
     ) -> None:
         self._store, self._engine, self._world, self._reporter = store, engine, world, reporter
-        self._background = background
+        self._record, self._background = record, background
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save", initializer=world.use_own_device)
         self._folder: Place | None = None
         self._flight: _InFlight | None = None
@@ -66,10 +74,12 @@ class Saver:
 
     def _write(self, pending: PendingSave, copied: Future[None], folder: Place) -> dict[str, int]:
         copied.result()
-        pending.write()
+        checksums = pending.write()
         own = f"__{self._world.rank}_*"  # as torch names a rank's files
+        # What the engine left on this node's disk is read there, before it is uploaded.
+        checksums |= {file.name: file.checksum() for file in folder.staged().glob(own) if file.name not in checksums}
         folder.publish(own)
-        return {file.name: file.checksum() for file in folder.glob(f"/{own}")}
+        return checksums
 
     def _wait_for_copy(self) -> None:
         if self._flight:
@@ -87,13 +97,21 @@ class Saver:
             parts = self._world.on_every_rank(lambda: own)
             flight.pending.finish()
             self._world.on_leader(folder.publish)
-            saved = Saved(folder, flight.state, {name: total for part in parts for name, total in part.items()})
-            self._pruned = self._thread.submit(self._store.remove, self._store.commit(saved))
+            checksums = {name: total for part in parts for name, total in part.items()}
+            unwanted = self._store.commit(Saved(folder, flight.state, checksums, self._record.copy()))
+            self._pruned = self._thread.submit(self._prune, unwanted)
         self._flight = self._folder = None
         self._reporter.report.checkpoints = self._store.reported()
         self._reporter.send()
         took = time.perf_counter() - flight.started_at
         self._reporter.say(f"Saved {folder.location} in {took:.2f} s, and paused training for {self._paused:.2f} s")
+
+    def _prune(self, folders: list[Place]) -> None:
+        """It is tried again after the next save, and is no reason to stop training."""
+        try:
+            self._store.remove(folders)
+        except Exception as error:
+            self._reporter.warn(f"An old checkpoint could not be deleted. {name_failure(error).message}")
 
     def close(self) -> None:
         self.settle()
@@ -104,4 +122,4 @@ class Saver:
         if self._world.is_leader and self._folder:
             with contextlib.suppress(OSError):
                 if not (self._folder / MARKER).exists():
-                    self._folder.remove()
+                    discard(self._folder)

@@ -11,7 +11,7 @@ from trainmaster.api.reasons import Failure
 from trainmaster.planning.templates import Part, Placeholder, Template
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
-from trainmaster_trainer.data.tokenizing import check_vocabulary, opening_tokens
+from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, opening_tokens
 
 Values = dict[str, str]
 
@@ -34,11 +34,14 @@ class Filler:
         spellings = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True)))
         self._special = re.compile(f"({spellings or '(?!)'})")
 
-    def values(self, row: Row, with_answer: bool = True) -> Values:
+    def values(self, row: Row, most: int, with_answer: bool = True) -> Values:
+        """Each is clipped somewhere past `most` tokens."""
         task = self.template.task
         try:
             return {
-                field: row.text(field) for field in self.template.fields if with_answer or field != task.answer_field
+                field: clipped(self._tokenizer, row, row.text(field), most)
+                for field in self.template.fields
+                if with_answer or field != task.answer_field
             }
         except Failure as failure:
             cause = failure.message.removeprefix(f"{row.origin}: ")

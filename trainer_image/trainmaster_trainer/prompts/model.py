@@ -41,7 +41,7 @@ class PromptedModel:
         vocabulary, device = self.model.config.get_text_config().vocab_size, self.model.device
         filler = Filler(Template.of(self._table.tasks[task]), self.tokenizer, vocabulary)
         given, room = Row(row, "The row", Columns({})), self._table.sequence_length - reserve
-        if not (filled := filler.fit(given, filler.values(given, with_answer=False), room)):
+        if not (filled := filler.fit(given, filler.values(given, room, with_answer=False), room)):
             raise given.error(f"task {task}: the prompt has more than {room} tokens. Shorten it.")
         tokens = torch.tensor([filled.tokens], device=device)
         return embed(tokens, self.model.get_input_embeddings(), self._table.vectors[task].to(device), vocabulary)

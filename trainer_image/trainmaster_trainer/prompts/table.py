@@ -13,7 +13,7 @@ from trainmaster.api.base import Record
 from trainmaster.api.prompts import PromptTask
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.output.export import write_tensors
-from trainmaster_trainer.output.folder import FORMAT_VERSION, read_versioned
+from trainmaster_trainer.output.markers import FORMAT_VERSION, read_versioned
 from trainmaster_trainer.storage import Place
 
 FILES = INDEX, VECTORS = "prompts.json", "prompts.safetensors"

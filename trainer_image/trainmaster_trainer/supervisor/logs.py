@@ -1,22 +1,27 @@
 """The pod's log. A retry deletes the pod, so the end of a failed attempt's log is kept in the output."""
 
 import contextlib
-import os
+import functools
 import sys
 import threading
 from collections import deque
 
 from trainmaster.api.report import Assignment
+from trainmaster.logstream import LogStream
 from trainmaster_trainer.redaction import redact
 
 _KEEP_SECONDS = 3  # the storage may be what has failed
 _tail: deque[bytes] = deque(maxlen=2000)
 
 
+@functools.cache
+def stream() -> LogStream:
+    return LogStream(sys.stdout.fileno())
+
+
 def log(text: str) -> None:
-    _tail.append(content := redact(text).encode())
-    with contextlib.suppress(BrokenPipeError):  # a lost log must not cost the save
-        os.write(sys.stdout.fileno(), content)
+    _tail.append((clean := redact(text)).encode(errors="replace"))
+    stream().write(clean)
 
 
 def keep_log(output: str, assignment: Assignment, node: int) -> None:

@@ -1,6 +1,5 @@
 """The pod's main process. It leaves the pod's last word."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.failures import name_failure
 from trainmaster_trainer.redaction import redact
-from trainmaster_trainer.supervisor.logs import keep_log
+from trainmaster_trainer.supervisor.logs import keep_log, log, stream
 from trainmaster_trainer.supervisor.node import Node
 from trainmaster_trainer.supervisor.ranks import signal_when_parent_dies
 from trainmaster_trainer.supervisor.server import serve
@@ -68,10 +67,11 @@ def main() -> None:
         signal_when_parent_dies(signal.SIGTERM)
     outcome = _run()
     outcome.message = redact(outcome.message)
+    outcome.final = outcome.retry is Retry.NEVER or None  # for an operator that does not know the reason
     Path(os.environ.get("TRAINMASTER_OUTCOME_FILE", "/dev/termination-log")).write_bytes(outcome.encode())
     if "TRAINMASTER_PARENT_PID" not in os.environ:  # `trainmaster run` prints the root cause itself
-        with contextlib.suppress(BrokenPipeError):
-            print(f"{outcome.reason}: {outcome.message}", flush=True)
+        log(f"{outcome.reason}: {outcome.message}\n")
+    stream().drain()
     # Kubernetes would take an early stop with exit code 0 for a success.
     sys.exit(0 if outcome.cause is Reason.COMPLETED else 1)
 

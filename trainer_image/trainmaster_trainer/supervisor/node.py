@@ -87,7 +87,9 @@ class Node:
 
     def _decide(self) -> Orders | None:
         self._until(lambda: self._peers_ended == self.link.peers or not self._may_go_on(), _ANSWER_SECONDS)
-        cause, ready = root_cause(self._words), self._peers_ended == self.link.peers and self._may_go_on()
+        cause = self._policy.judged(root_cause(self._words))
+        self._words.append(cause)
+        ready = self._peers_ended == self.link.peers and self._may_go_on()
         orders = self._policy.next_orders(self._orders, cause, self.report()) if ready else None
         self._tell("again" if orders else "quit", cause, orders)
         return orders

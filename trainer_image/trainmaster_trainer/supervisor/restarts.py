@@ -9,7 +9,7 @@ from trainmaster.planning.plan import Planner, can_step_down
 from trainmaster_trainer.channel import Orders
 
 # Not a GPU's fault: that wants another node.
-_CURED_BY_A_RESTART = (Reason.CRASHED, Reason.STALLED, Reason.COLLECTIVE_FAILED)
+_CURED_BY_A_RESTART = (Reason.CRASHED, Reason.STALLED, Reason.COLLECTIVE_FAILED, Reason.STORAGE_UNREACHABLE)
 
 
 class RestartPolicy:
@@ -17,12 +17,20 @@ class RestartPolicy:
         self._spec = spec
         self._saved_step = 0
         self._since_save = 0
+        self._signatures: set[str] = set()
 
     def first_orders(self, last_step: int) -> Orders:
         """With the variables of the layout that the ranks will most likely choose."""
         with contextlib.suppress(Failure):  # the ranks will name it
             return Orders(last_step=last_step, variables=Planner.of(self._spec).verdict().plan.variables or {})
         return Orders(last_step=last_step)
+
+    def judged(self, cause: Outcome) -> Outcome:
+        """Once for each end of the ranks."""
+        if cause.signature in self._signatures:
+            return cause.as_recurring()
+        self._signatures.update(filter(None, [cause.signature]))
+        return cause
 
     def next_orders(self, orders: Orders, cause: Outcome, report: Report) -> Orders | None:
         last_step = report.progress.step if report.progress else orders.last_step
@@ -37,7 +45,9 @@ class RestartPolicy:
         saved = report.checkpoints.latest.step if report.checkpoints and report.checkpoints.latest else 0
         if saved > self._saved_step:
             self._saved_step, self._since_save = saved, 0
-        if cause.cause not in _CURED_BY_A_RESTART or self._since_save >= self._spec.run_policy.restarts_in_place:
+        if cause.final or cause.cause not in _CURED_BY_A_RESTART:
+            return None
+        if self._since_save >= self._spec.run_policy.restarts_in_place:
             return None
         self._since_save += 1
         return again

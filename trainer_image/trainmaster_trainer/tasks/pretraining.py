@@ -1,7 +1,8 @@
 """Pre-training: documents end to end, cut into sequences of one length."""
 
+import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import TOKEN_LOSS, Dataset, Example, Size, Tokens
+from trainmaster_trainer.data.files.plain_text import read_pieces
 from trainmaster_trainer.data.indexed import IndexedTokens, write_indexed
 from trainmaster_trainer.data.order import random_state
+from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens
 from trainmaster_trainer.models.description import ModelDescription
@@ -21,6 +24,16 @@ from trainmaster_trainer.tasks.masking import MaskedSequences, WordPieces
 
 _MOCK_SEQUENCES = 1 << 20
 _SPOT_CHECKS = 16
+_LONGEST_PIECE = 1 << 20
+
+
+def _pieces(row: Row) -> Iterator[tuple[Row, str]]:
+    """Tokenized whole, a long document would take gigabytes."""
+    if len(text := row.text("text")) <= _LONGEST_PIECE:
+        yield row, text
+        return
+    for piece, continued in read_pieces(io.StringIO(text)):
+        yield replace(row, continued=continued), piece
 
 
 def tokenize_documents(
@@ -29,7 +42,7 @@ def tokenize_documents(
     """Sequences, each with whether it ends a document. A document has BOS and EOS if the model uses them."""
     opening = opening_tokens(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    texts = ((row, row.text("text")) for row in source.rows([("text",)], whole_texts=True))
+    texts = (piece for row in source.rows([("text",)], whole_texts=True) for piece in _pieces(row))
     begins = True
     for chunk in in_chunks(texts, lambda item: len(item[1])):
         for (row, text), tokens in zip(chunk, encode(tokenizer, [text for _, text in chunk]), strict=True):

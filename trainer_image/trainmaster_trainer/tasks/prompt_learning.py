@@ -50,7 +50,7 @@ class PromptTasks:
 
     def _tokenized(self, row: Row, counts: RowCounts) -> Iterator[Tokenized]:
         filler, room = self._filler(row), self._limit.length - 1  # EOS is never cut
-        values, answer = filler.values(row), filler.template.task.answer_field
+        values, answer = filler.values(row, room), filler.template.task.answer_field
         whole = filler.fill(row, values)
         self._limit.refuse_if_asked(row, len(whole.tokens) + 1)
         too_long = len(whole.tokens) > room

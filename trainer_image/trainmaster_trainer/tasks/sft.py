@@ -15,7 +15,7 @@ from trainmaster_trainer.data.overlong import LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
-from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens
+from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, encode, in_chunks, opening_tokens
 from trainmaster_trainer.models.description import ModelDescription
 
 
@@ -59,6 +59,9 @@ class FineTuning:
             row_format = row_format or tell_format(row)
             if content := read_row(row, row_format):
                 seen.add("chat" if isinstance(content, Conversation) else row_format)
+                if isinstance(content, Completion):
+                    texts = (content.prompt, content.completion)
+                    content = Completion(*(clipped(self._tokenizer, row, text, self._limit.length) for text in texts))
                 yield row, content
             else:
                 counts.dropped += 1

@@ -18,7 +18,8 @@ from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
 from trainmaster_trainer.identity import find_model
 from trainmaster_trainer.models.description import load_config
-from trainmaster_trainer.output.folder import read_commit, read_versioned
+from trainmaster_trainer.output.record import find_run
+from trainmaster_trainer.output.replacing import read_export
 from trainmaster_trainer.prompts import PromptedModel
 from trainmaster_trainer.storage import Place
 
@@ -29,8 +30,8 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     root = Place.of(location.rstrip("/"), volumes)
     if root.name in ("model", "adapter") and not (root / "run.json").exists():
         root = root.parent
-    run = read_versioned(root / "run.json")
-    committed = {name: record for name in ("model", "adapter") if (record := read_commit(root / name))}
+    run = find_run(root)
+    committed = {name: record for name in ("model", "adapter") if (record := read_export(root / name))}
     if not run or not committed:
         raise Failure(Reason.MODEL_NOT_FOUND, f"{root.location} holds no finished run. Name a job's output.location.")
     spec, newest = Spec.model_validate(run["spec"]), max(committed, key=lambda name: committed[name]["step"])
@@ -90,7 +91,7 @@ def _load_with_adapter(spec: Spec, run: Json, volumes: dict[str, str], folder: A
 
 
 def read_prompt_row(prompt: str) -> Row | None:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if isinstance(values := json.loads(prompt), dict):
             return Row(values, "PROMPT", Columns({}))
     return None

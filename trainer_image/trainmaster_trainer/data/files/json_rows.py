@@ -9,6 +9,9 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.rows import MAX_ROW_LENGTH, TypedNumber
 
 _BLOCK = 1 << 20
+# A whole data set in one object, as SQuAD's is.
+_WRAPPER = re.compile(r'\{\s*("version"\s*:[^,]{0,100},\s*)?"data"\s*:\s*\[\s*\{')
+_MAX_WRAPPER_LENGTH = 256 << 20
 # Files that were joined end to end bring their byte-order marks along.
 _SPACE = re.compile(r"[\s\ufeff]*")
 # pandas writes NaN for a missing value.
@@ -27,9 +30,11 @@ class _Scanner:
         return Failure(Reason.BAD_DATA, f"{self._name}, line {self.line}: {problem}")
 
     def _widen(self) -> bool:
-        if (held := len(self._window) - self._at) > MAX_ROW_LENGTH:
-            raise self.error(f"one value is longer than {MAX_ROW_LENGTH:,} characters. Put one row on each line.")
-        more = self._text.read(max(_BLOCK, held))
+        held = len(self._window) - self._at
+        limit = _MAX_WRAPPER_LENGTH if _WRAPPER.match(self._window, self._at) else MAX_ROW_LENGTH
+        if held > limit:
+            raise self.error(f"one value is longer than {limit:,} characters. Put one shorter row on each line.")
+        more = self._text.read(min(max(_BLOCK, held), limit + 1 - held))
         self._window, self._at = self._window[self._at :] + more, 0
         return bool(more)
 
@@ -63,6 +68,8 @@ class _Scanner:
                 raise self.error(
                     f"not JSON ({error.msg.removesuffix(' at')}{where}). Mend or remove the row."
                 ) from error
+            except ValueError as error:
+                raise self.error("a number has thousands of digits. Put quotes around it.") from error
             except RecursionError as error:
                 raise self.error("nested too deeply to be a row.") from error
             self._move_to(end)

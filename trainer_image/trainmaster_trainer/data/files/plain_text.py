@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from trainmaster_trainer.data.rows import MAX_ROW_LENGTH
+from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.data.rows import MAX_ROW_LENGTH, TOO_LONG
 
 _PIECE_LENGTH = 1 << 15
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
-def read_lines(text: IO[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_LENGTH), ""), start=1):
+def bounded_lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_LENGTH + 1), ""), start=1):
+        if len(line) > MAX_ROW_LENGTH:
+            raise Failure(Reason.BAD_DATA, f"{name}, line {number}: it is {TOO_LONG}")
+        yield line
+
+
+def read_lines(text: IO[str], name: str) -> Iterator[tuple[str, dict[str, str]]]:
+    for number, line in enumerate(bounded_lines(text, name), start=1):
         if line.strip():
             yield f"line {number}", {"text": line.rstrip("\n")}
 

@@ -14,6 +14,7 @@ from trainmaster_trainer.data.files.json_rows import read_json
 from trainmaster_trainer.data.files.plain_text import read_lines, read_pieces
 from trainmaster_trainer.data.files.tables import read_table
 from trainmaster_trainer.data.rows import Columns, Row
+from trainmaster_trainer.output.folder import without_outputs
 from trainmaster_trainer.storage import Place, describe_missing
 
 _TYPES: dict[str, FileType] = {
@@ -38,14 +39,19 @@ def _type_of(file: Place) -> FileType | None:
 def find_files(entry: DataSource, field: str, volumes: dict[str, str]) -> list[Place]:
     place = Place.of(entry.source, volumes)
     if place.is_folder():
-        inside = [(file, file.path.removeprefix(place.path).lower().split("/")) for file in place.glob("/**")]
+        inside = [
+            (file, file.path.removeprefix(place.path).lower().split("/"))
+            for file in without_outputs(place.glob("**"), place)
+        ]
         files = [file for file, parts in inside if not any(part.startswith(_NOT_DATA) for part in parts)]
         files = [file for file in files if entry.file_type or _type_of(file)]
         problem = f"{entry.source} holds no file that ends in {', '.join(_TYPES)}. For others, set fileType."
     elif place.exists():
         return [place]
     else:
-        files = [file for file in place.matches() if not file.name.startswith(".")]
+        files = [
+            file for file in without_outputs(place.matches(), place.before_wildcards()) if not file.name.startswith(".")
+        ]
         problem = f"{describe_missing(place)} Fix the path."
     if not files:
         raise Failure(Reason.DATA_NOT_FOUND, f"{field}.source: {problem}")
@@ -112,7 +118,7 @@ class FileSource:
         text = self._decoded(content)
         if kind in ("csv", "tsv"):
             return read_table(text, name, self.entry.delimiter, "\t" if kind == "tsv" else ",", is_header)
-        return read_lines(text) if kind == "text" else read_json(text, name)
+        return read_lines(text, name) if kind == "text" else read_json(text, name)
 
 
 def _read_columnar(kind: FileType, content: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -126,5 +132,7 @@ def _read_columnar(kind: FileType, content: IO[bytes], name: str) -> Iterator[tu
             batches = pyarrow.ipc.open_stream(content)
         for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), start=1):
             yield f"row {number}", values
-    except pyarrow.ArrowInvalid as error:
+    except (pyarrow.ArrowException, OSError, OverflowError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # not the file's fault
+            raise
         raise Failure(Reason.BAD_DATA, f"{name} is not a whole {kind} file ({error}). Copy it again.") from error

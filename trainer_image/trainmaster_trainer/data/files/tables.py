@@ -2,20 +2,23 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO
 
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.data.files.plain_text import bounded_lines
 from trainmaster_trainer.data.rows import MAX_ROW_LENGTH, column_key
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED = 30
+_LONGEST_HEADER = 1 << 17
 
 csv.field_size_limit(MAX_ROW_LENGTH)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
@@ -35,8 +38,9 @@ def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str
 def read_table(
     text: IO[str], name: str, delimiter: str | None, usual: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    head = [text.readline(MAX_ROW_LENGTH) for _ in range(_LINES_SEARCHED)]
-    if not "".join(head).strip():
+    rest = bounded_lines(text, name)
+    head = list(itertools.islice(rest, _LINES_SEARCHED))
+    if not any(line.strip() for line in head):
         return
     start, delimiter = _find_header(head, delimiter or usual + _DELIMITERS, is_header)
     header = [cell.strip() for cell in _cells(head[start], delimiter)]
@@ -44,14 +48,14 @@ def read_table(
     # A header typed as "a, b" says that the space after each delimiter is not part of the cell.
     spaced = delimiter != "\t" and 0 < head[start].count(delimiter) == head[start].count(f"{delimiter} ")
     spaced &= head[start] == head[start].lstrip() and f" {delimiter}" not in head[start]
-    lines = itertools.chain(filter(None, head[start + 1 :]), text)
+    lines = itertools.chain(head[start + 1 :], rest)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = start + 1
 
     def error(problem: str) -> Failure:
         return Failure(Reason.BAD_DATA, f"{name}, line {line}: {problem}")
 
-    if twice := [cell for cell in header if cell and header.count(cell) > 1]:
+    if twice := [cell for cell, count in Counter(header).items() if cell and count > 1]:
         raise error(f"two columns are named {twice[0]}. Rename one.")
     named = max(number for number, cell in enumerate(header, start=1) if cell) if any(header) else 0
     while True:

@@ -29,6 +29,7 @@ from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths
 from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
+from trainmaster_trainer.engines.fsdp2.writing import write_state
 from trainmaster_trainer.engines.head import ChunkedLoss
 from trainmaster_trainer.engines.stepping import SteppingEngine
 from trainmaster_trainer.models.weights import tied_groups
@@ -166,10 +167,7 @@ class Fsdp2Engine(SteppingEngine):
             if background:
                 state.update(self._host_copy.of(state))
 
-        def write() -> None:
-            dcp.save(state, checkpoint_id=folder.url, process_group=self._world.background)
-
-        return PendingSave(copy, write)
+        return PendingSave(copy, lambda: write_state(state, folder, self._world.background))
 
     def load(self, folder: Place) -> None:
         state = self._state()

@@ -21,7 +21,7 @@ def pending_save(request: Any, needs_clone: bool) -> PendingSave:
                 (name, key, (others, [(item, each.clone() if needs_clone else each) for item, each in tensors]))
             )
 
-    def write() -> None:
+    def write() -> dict[str, int]:
         written: queue.Queue[Any] = queue.Queue()
         left: queue.Queue[int] = queue.Queue()
         results = {}
@@ -33,6 +33,7 @@ def pending_save(request: Any, needs_clone: bool) -> PendingSave:
             results[number] = result
         if buckets:
             request.async_fn_args[2].put(results)
+        return {}
 
     def finish() -> None:
         for finalize in request.finalize_fns:
