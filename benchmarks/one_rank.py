@@ -12,12 +12,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.lora import LoraAdapter
-from trainmaster_trainer.adapters.prompts import PromptAdapter
+from trainmaster_trainer.adapters.prompts.adapter import PromptAdapter
 from trainmaster_trainer.data.examples import Draw
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.choice import engine_for
-from trainmaster_trainer.engines.fsdp2 import engine as fsdp2
+from trainmaster_trainer.engines.fsdp2 import model as fsdp2
 from trainmaster_trainer.models.description import describe_model
+from trainmaster_trainer.startup.tasks import TASKS
 from trainmaster_trainer.tasks.pretraining import CausalSequences, MockTokens, Pretraining
 
 _STEPS = 3
@@ -37,22 +38,22 @@ def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
     elif spec.prompt_learning:
         adapter = PromptAdapter(spec.prompt_learning, 0, model, SimpleNamespace(public_name="", revision=None), None)
 
-    def trust_the_fast_paths(objective: Any, *_: object) -> None:
-        objective.use_packed_attention(True)
+    def trust_the_fast_paths(root: Any, *_: object) -> None:
+        root.use_packed_attention(True)
 
-    new_group = dist.new_group
+    new_group, objective = dist.new_group, TASKS[spec.task].objective(spec, model)
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
         mock.patch.object(dist, "new_group", lambda ranks=None, **_: new_group(ranks)),  # and so would gloo
         mock.patch("torch.empty_like", torch.zeros_like),
     ):
-        return engine_for(plan, world)(EngineInputs(spec, plan, model, world, adapter, None, None, print))
+        return engine_for(plan, world)(EngineInputs(spec, plan, model, world, objective, adapter, None, None, print))
 
 
 def _draws(spec: Spec, step: int) -> list[Draw]:
     """As long as they may be, with every token a target. In fine-tuning no two steps have the same shapes."""
     model = describe_model(spec, None, None)
-    if spec.task == "pretrain":
+    if spec.kind.reads_documents:
         dataset = Pretraining(
             spec.model_copy(update={"data": spec.data.model_copy(update={"mock": True})}), model
         ).mock()
@@ -68,5 +69,5 @@ def peaks(spec: Spec, plan: Plan, rank: int) -> Peaks:
         torch.cuda.set_device(0)
         engine = _engine(spec, plan, rank)
     for step in range(1, _STEPS + 1):
-        engine.step(engine.batching.share(_draws(spec, step)), 1e-4, 0)
+        engine.step(engine.batching.rank_batch(_draws(spec, step)), 1e-4, 0)
     return Peaks(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

@@ -1239,6 +1239,14 @@ spec:
                   testLoss:
                     type: number
                     description: The finished model's loss on data.testFraction.
+                  metrics:
+                    maxProperties: 32
+                    propertyNames:
+                      maxLength: 64
+                    type: object
+                    description: The latest of the task's other metrics, by their names in metrics.jsonl.
+                    additionalProperties:
+                      type: number
                   tokensPerSecond:
                     minimum: 0
                     type: integer

@@ -93,7 +93,7 @@ def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_cur
 
 
 def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team, train, outputs):
-    """O11 at the end: the finished job is deleted and made again."""
+    """At the end the finished job is deleted and made again."""
     (kubelet,) = cluster.processes("kubelet", "node1.kubeconfig")
     on_node = ["nsenter", "-t", kubelet.pid, "-m"]
     cluster.run(*on_node, "mount", "-n", "-t", "tmpfs", "-o", "size=8m,mode=777", "tmpfs", outputs)
@@ -128,9 +128,8 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
 
 @pytest.mark.acceptance
 def test_a_stop_while_loading_is_clean_and_a_45_second_save_completes(team):
-    """O9 and O8."""
     faults = {
-        "1.0": [["sleep_at", "engines.fsdp2.engine:materialize", 1, 600]],
+        "1.0": [["sleep_at", "engines.fsdp2.model:materialize", 1, 600]],
         "2.0": [["sleep_at", "output.saving:Saver._write", 1, 45]],
     }
     team.apply(endless_job(faults=faults, resources={"nodes": 2}, checkpoints={"everySteps": None}))

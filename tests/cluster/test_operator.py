@@ -18,7 +18,6 @@ ON_ATTEMPT_1 = """case "$TRAINMASTER_ASSIGNMENT" in *'"attempt": 1,'*) %s;; *) %
 
 @pytest.mark.parametrize("launcher", ["job", "pytorchjob"])
 def test_when_one_pod_dies_all_are_replaced(lax_team, launcher):
-    """O2."""
     script = LISTEN + ON_ATTEMPT_1 % (f'[ "$PET_NODE_RANK" = 0 ] || {{ sleep 2; kill -9 $$; exit 9; }}; {SLEEP}', SLEEP)
     lax_team.apply(scripted_job(script, resources={"nodes": 2}, runPolicy={"launcher": launcher}))
     status = lax_team.wait("demo", lambda status: len(reasons(status)) == 2 and status["phase"] == "Running")
@@ -30,7 +29,7 @@ def test_when_one_pod_dies_all_are_replaced(lax_team, launcher):
 
 
 def test_a_master_that_exits_0_without_a_commit_is_no_success(lax_team):
-    """O3: the PyTorchJob itself calls this a success."""
+    """The PyTorchJob itself calls this a success."""
     script = f'{LISTEN} [ "$PET_NODE_RANK" = 1 ] || {{ sleep 4; exit 0; }}; {SLEEP}'
     lax_team.apply(scripted_job(script, resources={"nodes": 2}, runPolicy={"backoffLimit": 0}))
     status = lax_team.finish("demo", "Failed")
@@ -40,14 +39,12 @@ def test_a_master_that_exits_0_without_a_commit_is_no_success(lax_team):
 
 
 def test_a_broken_collective_is_retried(team):
-    """O4."""
     team.apply(scripted_job(ON_ATTEMPT_1 % (say("CollectiveFailed"), SUCCEED)))
     assert reasons(team.finish("demo")) == ["CollectiveFailed", "Completed"]
 
 
 @pytest.mark.parametrize("launcher", ["job", "pytorchjob"])
 def test_awkward_names_all_run(lax_team, launcher):
-    """O5."""
     names = ["7b-sft", "llama-3.1-sft", "a" * 62 + "x", "a" * 62 + "y"]
     reach_master = "until nc -w 1 $MASTER_ADDR 9464 -e true; do sleep 1; done"
     script = f'{LISTEN} [ "$PET_NODE_RANK" = 1 ] || {{ {SLEEP}; }}; {reach_master}; {SUCCEED}'
@@ -57,7 +54,6 @@ def test_awkward_names_all_run(lax_team, launcher):
 
 
 def test_a_pod_has_memory_for_shm_read_only_inputs_and_no_credentials(team, outputs):
-    """O10."""
     checks = "grep /dev/shm /proc/mounts; df -m /dev/shm; id -u; touch /volumes/data/x; ls /var/run/secrets"
     team.apply(scripted_job(f"({checks}) > /volumes/models/seen 2>&1; {SUCCEED}", runPolicy={"launcher": "job"}))
     team.finish("demo")
@@ -95,7 +91,6 @@ def test_what_cannot_work_takes_no_pod(team, outputs):
 
 
 def test_an_operator_restart_neither_adds_nor_loses_an_attempt(cluster, team):
-    """O1."""
     team.apply(scripted_job(f"sleep 2; {say('Crashed')}", runPolicy={"backoffLimit": 2}))
     team.wait("demo", lambda status: len(reasons(status)) == 2)
     cluster.restart_operator()
@@ -103,7 +98,6 @@ def test_an_operator_restart_neither_adds_nor_loses_an_attempt(cluster, team):
 
 
 def test_what_keeps_pods_from_starting_is_named_and_released(cluster, team):
-    """O6 and O7."""
     limit = {"runPolicy": {"startTimeout": "25s"}}
     jobs = {
         "ImagePullFailed.*hots": scripted_job(SUCCEED, "a", image="localhost/hots:test", **limit),
@@ -135,7 +129,7 @@ def test_what_keeps_pods_from_starting_is_named_and_released(cluster, team):
 
 
 def test_a_queue_may_suspend_and_edit_the_child(cluster, team):
-    """O15. The Job controller is held back for the moment in which Kueue's webhook would act."""
+    """The Job controller is held back for the moment in which Kueue's webhook would act."""
     job = scripted_job(SUCCEED, runPolicy={"launcher": "job", "startTimeout": "12s"})
     job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "research", "kueue.x-k8s.io/priority-class": "high"}
     with cluster.paused("kube-controller-manager"):

@@ -109,7 +109,6 @@ def test_the_chart_checks_its_values_and_renders_all_its_options(cluster):
 
 
 def test_nothing_is_stuck_after_an_uninstall_and_listed_namespaces_are_kept_to(cluster, team, lax_team, reinstalled):
-    """O12."""
     lax_team.apply(scripted_job(SLEEP))
     lax_team.finish("demo", "Running")
     cluster.run("helm", "uninstall", "trainmaster", "-n", OPERATOR_NAMESPACE, "--wait")
@@ -163,7 +162,7 @@ def test_the_client_watch_and_logs_follow_a_job_and_leave_no_drift(cluster, team
 @pytest.mark.acceptance
 @pytest.mark.timeout(900)
 def test_new_jobs_are_handled_after_the_api_was_away_and_the_token_rotated(cluster, team, tmp_path, reinstalled):
-    """O13. The token lies in a folder of the test's, and is bound to a Secret, with which it dies."""
+    """The token lies in a folder of the test's, and is bound to a Secret, with which it dies."""
     home = cluster.namespace(OPERATOR_NAMESPACE)
     (folder := tmp_path / "account").mkdir(mode=0o755)
     (folder / "ca.crt").write_bytes((HOME / "state/pki/ca.crt").read_bytes())
@@ -206,7 +205,6 @@ for step in range(int(sys.argv[2])):
 
 @pytest.mark.acceptance
 def test_ten_thousand_status_updates_leave_memory_flat(cluster, team):
-    """O14."""
     team.apply(scripted_job(SLEEP))
     team.finish("demo", "Running")
     (operator,), sizes = cluster.processes("trainmaster", "operator"), []

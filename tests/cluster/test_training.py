@@ -60,7 +60,7 @@ def test_the_upstream_crd_accepts_what_render_prints(cluster):
 
 
 def test_a_wrong_data_path_fails_once_and_an_edit_revives_the_job(team):
-    """O4: it exits 1, as a broken collective does, but is not retried."""
+    """It exits 1, as a broken collective does, but is not retried."""
     team.apply(tiny_job(data={"train": [{"source": "pvc://data/trian.jsonl"}]}))
     status = team.finish("demo", "Failed")
     assert reasons(status) == ["DataNotFound"]

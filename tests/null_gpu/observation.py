@@ -14,8 +14,8 @@ def observe(folder, backend="inductor"):
     import torch
     from torch._dynamo.output_graph import OutputGraph
 
-    from trainmaster_trainer.loop import Loop
     from trainmaster_trainer.output.saving import Saver
+    from trainmaster_trainer.training.loop import Loop
 
     os.environ["NULL_LOG"] = f"{folder}/nccl"
     if backend != "inductor":

@@ -36,7 +36,7 @@ def several(*calls):
 
 
 def stop_during_step(step, rank=0):
-    signal_at("loop:Loop._train", step, rank=rank)
+    signal_at("training.loop:Loop._train", step, rank=rank)
 
 
 def raise_at(target, call_number, error, rank=None):
@@ -54,13 +54,13 @@ def set_constant(module, name, value):
 
 def delay(target, seconds, collective_timeout):
     """Makes one piece of work take longer than a collective may."""
-    set_constant("world", "_COLLECTIVE_TIMEOUT", timedelta(seconds=collective_timeout))
+    set_constant("runtime.world", "_COLLECTIVE_TIMEOUT", timedelta(seconds=collective_timeout))
     _intercept(target, 1, None, lambda: time.sleep(seconds))
 
 
 def instead_of_training(inspect, *arguments):
     """Calls `inspect(loop, ...)` with everything set up, then exports the weights as they are."""
-    from trainmaster_trainer.loop import Loop
+    from trainmaster_trainer.training.loop import Loop
 
     def run(loop):
         inspect(loop, *arguments)
@@ -75,7 +75,7 @@ def nothing(*_):
 
 def compare_frozen_weights_after_training(file):
     """Writes how many of the base's tensors there are, and how many differ from what was loaded."""
-    from trainmaster_trainer.loop import Loop
+    from trainmaster_trainer.training.loop import Loop
 
     original = Loop.run
 
@@ -93,7 +93,7 @@ def count_graphs(file):
     """Traces as the compiler does, without its slow code generation. Writes the count of graphs after each step."""
     import torch
 
-    from trainmaster_trainer.loop import Loop
+    from trainmaster_trainer.training.loop import Loop
 
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     original, counts = Loop._train, []
@@ -109,8 +109,10 @@ def count_graphs(file):
 def plan_fp8():
     """The planner refuses it without a GPU, where torchao can only emulate it."""
     from trainmaster.planning.plan import Planner
+    from trainmaster_trainer.engines.fsdp2 import float8
 
     Planner._precision = "fp8-mixed"
+    float8.Float8LinearConfig = functools.partial(float8.Float8LinearConfig, emulate=True)
 
 
 def sleep_at(target, call_number, seconds, rank=None):
@@ -160,7 +162,7 @@ def write_variables(file):
         if os.environ["RANK"] == "0":
             Path(file).write_text(json.dumps({name: os.environ[name] for name in os.environ if "CUDA" in name}))
 
-    _intercept("loop:Loop._train", 1, None, write)
+    _intercept("training.loop:Loop._train", 1, None, write)
 
 
 def forbid_reading(ending):

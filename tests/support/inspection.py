@@ -5,22 +5,29 @@ import json
 import numpy as np
 import torch
 
-from trainmaster_trainer.data.batches import Share, collate
+from trainmaster_trainer.data.batches import collate
+from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.data.examples import Example
 
 
 def save_logits(loop, tokens, file):
-    example = Example(np.array(tokens), np.array(tokens))
-    results = loop.engine.run(Share([collate([example], loop.engine.batching.packed)], {}, []), None, training=False)
-    if results and loop.world.rank == loop.world.size - 1:
-        torch.save(results[0]["logits"], file)
+    def loss(outputs, *_):
+        logits = gather_from_tensor_model_parallel_region(outputs.stage._logits(*outputs.head_inputs()))
+        if loop.world.rank == loop.world.size - 1:
+            torch.save(logits[:, : outputs.stage.true_vocabulary], file)
+        return logits.new_zeros(()), logits.new_zeros(loop.engine.objective.width)
+
+    from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+
+    example, loop.engine.objective.loss = Example(np.array(tokens), np.array(tokens)), loss
+    loop.engine.evaluate(RankBatch([collate([(example,)], loop.engine.batching.packed)], []))
 
 
 def save_training_state(loop, file):
     engine, modes = loop.engine, []
     (stage,) = engine._stages
     stage.decoder.register_forward_pre_hook(lambda module, _: modes.append(module.training))
-    share = loop._share(1)
+    share = loop._rank_batch(1)
     engine.evaluate(share)
     engine.step(share, 1e-3, seed=0)
     optimizer = engine._optimizer.megatron

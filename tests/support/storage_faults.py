@@ -13,7 +13,7 @@ ERRORS = {
     "503": "StorageUnreachable",
     "ENOSPC": "StorageFull",
 }
-_WITHOUT_IO = {"of", "before_wildcards"}
+_WITHOUT_IO = {"before_wildcards"}
 
 
 def _error(name):
@@ -31,8 +31,8 @@ def _on_each_call(action):
     from megatron.core.dist_checkpointing.strategies import filesystem_async
     from torch.distributed.checkpoint import FileSystemReader
 
-    from trainmaster_trainer import storage
-    from trainmaster_trainer.output import export
+    from trainmaster_trainer.models import weights
+    from trainmaster_trainer.storage import paths as storage
 
     def wrap(owner, name, site=None):
         original = getattr(owner, name)
@@ -47,14 +47,14 @@ def _on_each_call(action):
 
         setattr(owner, name, call)
 
-    for name, value in list(vars(storage.Place).items()):
+    for name, value in list(vars(storage.StoragePath).items()):
         if inspect.isfunction(value) and not name.startswith("_") and name not in _WITHOUT_IO:
-            wrap(storage.Place, name)
+            wrap(storage.StoragePath, name)
     # What libraries read and write by themselves.
     wrap(LocalFileOpener, "write")
     wrap(filesystem_async, "_write_item", "engine: write")
     wrap(FileSystemReader, "read_data", "engine: read")
-    wrap(export, "save_file")
+    wrap(weights, "save_file")
     wrap(os, "fsync")
 
 

@@ -15,7 +15,7 @@ from trainmaster.api.manifest import validate_job
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, root_cause
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
-from trainmaster_trainer.channel import CHANNEL_VARIABLE, ORDERS_VARIABLE, SCRATCH_VARIABLE, Update
+from trainmaster_trainer.runtime.channel import CHANNEL_VARIABLE, OPTIONS_VARIABLE, SCRATCH_VARIABLE, Update
 
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
@@ -37,9 +37,9 @@ def pretraining(name, **changes):
 
 
 def _rank(environment, channel, hook):
-    from trainmaster_trainer import rank
+    from trainmaster_trainer.startup import rank
 
-    os.environ.update(environment | {CHANNEL_VARIABLE: channel, ORDERS_VARIABLE: "{}"})
+    os.environ.update(environment | {CHANNEL_VARIABLE: channel, OPTIONS_VARIABLE: "{}"})
     os.makedirs(environment[SCRATCH_VARIABLE], exist_ok=True)
     if hook:
         hook()

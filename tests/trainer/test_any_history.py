@@ -13,13 +13,13 @@ from tests.support.jobs import read_rows
 
 pytestmark = pytest.mark.slow
 KILLS = [
-    "loop:Loop._train",
+    "training.loop:Loop._train",
     "output.checkpoints:CheckpointStore._commit",
     "output.checkpoints:discard",
     "output.export:write_tensors",
-    "storage:Place.move_to",
-    "storage:Place.write",
-    "storage:Place.remove",
+    "storage.paths:StoragePath.move_to",
+    "storage.paths:StoragePath.write",
+    "storage.paths:StoragePath.remove",
 ]
 OURS = ["checkpoints", "checkpoints/*", "checkpoints/*/*", "cache", "cache/*/*", "run.json", "metrics.jsonl", "writers"]
 

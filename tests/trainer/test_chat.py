@@ -60,7 +60,7 @@ def chat(preview, instruct):
     ids=["openai", "sharegpt", "as text", "parts"],
 )
 def test_each_assistant_turn_trains_through_its_stop_token(chat, instruct, row):
-    """T10: this template has no generation tags."""
+    """This template has no generation tags."""
     shown = chat(row)
     assert shown.turns == [f"yes{STOP}", f"Yes é.{STOP}"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(instruct["source"])
@@ -68,7 +68,7 @@ def test_each_assistant_turn_trains_through_its_stop_token(chat, instruct, row):
 
 
 def test_there_is_exactly_one_bos(chat, instruct, tmp_path):
-    """T3, with a tokenizer that adds BOS by itself, as Llama's does."""
+    """With a tokenizer that adds BOS by itself, as Llama's does."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         instruct["source"], bos_token="<repo_name>", add_bos_token=True
     )
@@ -146,7 +146,6 @@ def test_a_model_without_a_template_is_told_to_get_one(chat):
 
 @pytest.mark.parametrize(("name", "warned"), [("SmolLM2-135M", True), ("SmolLM2-135M-Instruct", False)])
 def test_lora_warns_of_a_stop_token_that_was_never_trained(train, tmp_path, name, warned):
-    """T11."""
     result = train(
         model={"source": download(f"HuggingFaceTB/{name}"), "config": {"num_hidden_layers": 1}},
         lora={},

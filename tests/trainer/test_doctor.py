@@ -15,6 +15,11 @@ from trainmaster_trainer.tools.doctor.trials import Bench, trials
 pytestmark = pytest.mark.slow
 
 
+class OnCpu(Bench):
+    def _run(self, spec, *others):
+        super()._run(spec | {"resources": {}}, *others)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_without_a_gpu_it_says_so():
     done = subprocess.run([TRAINMASTER, "doctor", "-o", "json"], capture_output=True, text=True)
@@ -28,7 +33,7 @@ def test_a_trial_passes_in_bf16_and_fails_if_one_gradient_is_a_tenth_off(tmp_pat
     reference = build_reference(tmp_path)
     packing = next(trial for trial in trials(1, False) if trial.name == "packing")
     packing = replace(packing, training=packing.training | {"precision": "bf16-mixed"})
-    bench = Bench(reference, [], time.monotonic() + 200)
+    bench = OnCpu(reference, ["0"], time.monotonic() + 200)
     assert (check := bench.check(0, packing)).status == "ok", check
     assert 0.001 < check.figures["tensorError"] < packing.tolerance / 2
 
@@ -44,7 +49,9 @@ def test_the_other_trials_pass_on_a_cpu(tmp_path, name):
     trial = next(trial for trial in trials(1, False) if trial.name == name)
     # On a CPU attention lies outside the graphs, which a recomputed block does not allow.
     trial = replace(trial, training=trial.training | {"precision": "bf16-mixed", "activationCheckpointing": "none"})
-    assert (check := Bench(build_reference(tmp_path), [], time.monotonic() + 500).check(0, trial)).status == "ok", check
+    assert (check := OnCpu(build_reference(tmp_path), ["0"], time.monotonic() + 500).check(0, trial)).status == "ok", (
+        check
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def assert_same_curve(result, expected):
 
 @pytest.mark.parametrize(("model", "layout"), CASES)
 def test_pretraining_gives_the_same_curve_and_weights(train, model, layout):
-    """T12 too: the vocabulary is padded inside Megatron, and not in what it exports."""
+    """The vocabulary is padded inside Megatron, and not in what it exports."""
     assert_same_curve(train(**pretraining(model), **laid_out(layout)), train(**pretraining(model)))
 
 
@@ -144,7 +144,7 @@ def test_dtypes_decay_groups_and_train_mode_after_validation(train, tmp_path):
 )
 @torch.no_grad()
 def test_real_weights_give_the_same_logits_in_megatron_and_after_export(train, tmp_path, repository, auto):
-    """For GPT-2 this is T12 at its real size: 50,257 rows, padded for two tensor ranks."""
+    """GPT-2's vocabulary has 50,257 rows, which are padded for two tensor ranks."""
     folder = download(repository)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         "The quick brown fox jumps over the lazy dog."
@@ -176,7 +176,6 @@ def test_fp8_without_transformer_engine_is_refused_by_name():
         check_available("fp8-mixed", on_gpu=False)
 
 
-@pytest.mark.parametrize("slow", ["tasks.pretraining:write_indexed", "output.export:save_file"])
+@pytest.mark.parametrize("slow", ["tasks.pretraining:write_indexed", "models.weights:save_file"])
 def test_slow_work_on_one_rank_times_nobody_out(train, slow):
-    """T16."""
     assert train(ranks=2, hook=partial(hooks.delay, slow, 5, collective_timeout=3), **pretraining("llama")).report.model

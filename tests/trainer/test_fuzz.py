@@ -17,8 +17,8 @@ from trainmaster.api.status import Status
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.model import Cluster
 from trainmaster_trainer.data.sources import find_source
-from trainmaster_trainer.identity import find_identity
-from trainmaster_trainer.tasks.choice import TASKS
+from trainmaster_trainer.startup.identity import find_identity
+from trainmaster_trainer.startup.tasks import TASKS
 
 LONG = pytest.param(600, marks=[pytest.mark.acceptance, pytest.mark.timeout(3600)])
 PIECES = [
@@ -91,7 +91,7 @@ def test_manifests(tmp_path, seconds):
 @pytest.mark.parametrize("seconds", [3, LONG])
 def test_data(tmp_path, data, seconds):
     spec = job(data={"chatTemplate": WITH_TOOLS}).spec
-    task = TASKS["sft"](spec, find_identity(spec, {"data": str(data)}, {}).describe(spec))
+    task = TASKS["sft"].rows(spec, find_identity(spec, {"data": str(data)}, {}).describe(spec))
     squad = {"question": "Q?", "answers": [{"text": "A"}]}
     rows = [OPENAI_TOOLS, SHAREGPT_TOOLS, {"data": [{"paragraphs": [{"context": "C", "qas": [squad]}]}]}]
     rows += [{"instruction": "Do.", "input": "", "output": "A", "history": [["a", "b"]]}]

@@ -25,7 +25,6 @@ def hub(tmp_path, data):
 
 
 def test_rows_without_room_for_a_target_are_counted(train, tmp_path):
-    """T8."""
     rows = [SHORT, LONG_PROMPT, {"prompt": "Say", "completion": " the" * 300}]
     report = train(data=source(write_rows(tmp_path / "some.jsonl", rows))).report
     assert report.data.train.to_json() == {"kept": 2, "truncated": 1, "dropped": 1}

@@ -60,7 +60,7 @@ def test_data_inside_the_output_and_an_output_inside_the_data_both_resume(train,
 
 @pytest.mark.parametrize(
     ("target", "call"),
-    [("output.export:write_tensors", 2), *(("storage:Place.move_to", call) for call in (1, 6, 9))],
+    [("output.export:write_tensors", 2), *(("storage.paths:StoragePath.move_to", call) for call in (1, 6, 9))],
 )
 def test_a_kill_while_a_sharded_model_is_replaced_leaves_the_old_one_or_the_new(train, target, call):
     def weights(result):

@@ -33,7 +33,7 @@ def rows(data):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2", "mistral", "mixtral", "granite", "gemma2", "bloom"])
 def test_two_ranks_train_as_plain_transformers_does(train, data, tmp_path, rows, name):
-    """T14 too: buffers left empty on either rank would change the first loss."""
+    """Buffers left empty on either rank would change the first loss."""
     result = train(ranks=2, model={"source": f"pvc://data/{name}"}, **on_rows(tmp_path, rows))
     assert_like_plain_transformers(result, data / name, rows)
     assert bool(result.report.warnings) == (name in ("gemma2", "bloom")), "only these two cannot be packed"
@@ -56,7 +56,6 @@ def test_the_layout_does_not_change_the_losses(train):
 
 @pytest.mark.parametrize(("ranks", "micro"), [(1, 1), (1, 2), (2, 1)])
 def test_short_and_long_targets_weigh_by_their_tokens(train, data, tmp_path, ranks, micro):
-    """T1."""
     rows = [{"prompt": "Say", "completion": " is"}, {"prompt": "Say", "completion": " the" * 200}]
     result = train(ranks=ranks, **on_rows(tmp_path, rows, microBatchSize=micro, packing=False))
     assert_like_plain_transformers(result, data / "llama", rows)
@@ -68,12 +67,11 @@ def test_the_loss_in_many_chunks_is_the_same(train, data, tmp_path, rows):
 
 
 def test_a_rank_without_a_target_changes_nothing(train, data, tmp_path, rows):
-    """T9."""
     assert_like_plain_transformers(train(ranks=2, **on_rows(tmp_path, rows[:1])), data / "llama", rows[:1])
 
 
 def test_odd_row_counts_are_each_counted_once(train, data, tmp_path, rows):
-    """T7: five rows on two ranks, in a short last step and unequal numbers of batches, and one row to validate on."""
+    """Five rows on two ranks, in a short last step and unequal numbers of batches, and one row to validate on."""
     settings = on_rows(tmp_path, rows, globalBatchSize=3, microBatchSize=1, sequenceLength=96, maxSteps=None, epochs=1)
     settings["data"]["validation"] = [{"source": write_rows(tmp_path / "one.jsonl", rows[:1])}]
     result = train(ranks=2, **settings)
@@ -85,7 +83,6 @@ def test_odd_row_counts_are_each_counted_once(train, data, tmp_path, rows):
 
 
 def test_a_model_whose_pad_token_is_its_eos_learns_to_stop(train, tmp_path):
-    """T2."""
     rows = [
         {"prompt": "Portugal:", "completion": " Lisbon"},
         {"prompt": "And now for Mexico:", "completion": " Mexico City"},
@@ -103,7 +100,7 @@ def test_a_model_whose_pad_token_is_its_eos_learns_to_stop(train, tmp_path):
 
 
 def test_tiny_updates_survive_bf16(train, data, tmp_path, rows):
-    """T15: a step of 1e-6 is far below bf16's resolution, so only fp32 master weights can take it."""
+    """A step of 1e-6 is far below bf16's resolution, so only fp32 master weights can take it."""
     settings = on_rows(tmp_path, rows, maxSteps=8) | {"optimizer": {"learningRate": 1e-6}}
     exact = train(**settings).weights
     train("mixed", **settings | {"training": settings["training"] | {"precision": "bf16-mixed"}})

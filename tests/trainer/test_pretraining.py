@@ -92,7 +92,7 @@ def test_masking_takes_whole_words_and_changes_with_the_epoch_alone(data, tmp_pa
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, np.uint16), (128256, np.int32)])
 def test_token_files_are_byte_for_byte_megatrons(tmp_path, vocabulary, dtype):
-    """T17, for ids."""
+    """Token ids past 65,535 survive the file format."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     documents = [[1, 2, vocabulary - 256], [4], [5, 6]]
@@ -107,7 +107,7 @@ def test_token_files_are_byte_for_byte_megatrons(tmp_path, vocabulary, dtype):
 
 
 def test_offsets_past_4_gib_survive(tmp_path):
-    """T17, for offsets, on a sparse file."""
+    """Offsets past 32 bits are read right. The file is sparse."""
     from megatron.core.datasets.indexed_dataset import _IndexWriter
 
     with _IndexWriter(str(tmp_path / "big.idx"), np.int32) as writer:

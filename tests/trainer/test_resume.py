@@ -20,7 +20,7 @@ def assert_same_run(result, unbroken):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
 def test_stops_within_and_at_the_end_of_an_epoch_change_nothing(train, precision):
-    """T5, with dropout on. An epoch is three steps."""
+    """With dropout on. An epoch is three steps."""
     settings = {
         "ranks": 2,
         "model": {"source": "pvc://data/gpt2", "config": {"resid_pdrop": 0.1, "attn_pdrop": 0.1}},
@@ -34,7 +34,6 @@ def test_stops_within_and_at_the_end_of_an_epoch_change_nothing(train, precision
 
 
 def test_tied_embeddings_stay_tied_across_a_resume_on_another_number_of_ranks(train):
-    """T6."""
     train("run", ranks=2, training={"maxSteps": 2})
     resumed = train("run", ranks=1)
     assert resumed.losses == pytest.approx(train().losses, abs=1e-4)
@@ -44,7 +43,6 @@ def test_tied_embeddings_stay_tied_across_a_resume_on_another_number_of_ranks(tr
 
 
 def test_a_kill_in_the_middle_of_a_save_costs_only_that_checkpoint(train):
-    """T13."""
     settings = {"checkpoints": {"everySteps": 1, "keepLast": 1}}
     kill = partial(hooks.signal_at, "output.checkpoints:CheckpointStore._commit", 3, signal.SIGKILL)
     assert train("run", hook=kill, expect="Killed", **settings).checkpoints == ["step-00000002-w1", "step-00000003-w1"]
@@ -80,7 +78,7 @@ def test_another_run_is_refused_and_touches_nothing(train, data, tmp_path):
         "training.seed was 42 and is 7" in train("run", training={"seed": 7}, expect="OutputConflict", **source).message
     )
     write_rows(tmp_path / "rows.jsonl", rows[1:])
-    assert "rows.jsonl" in train("run", expect="OutputConflict", **source).message  # T18
+    assert "rows.jsonl" in train("run", expect="OutputConflict", **source).message
     assert snapshot() == before
 
 
@@ -138,14 +136,13 @@ def test_a_flipped_bit_is_noticed_and_with_no_intact_checkpoint_nothing_is_delet
 @pytest.mark.parametrize(
     ("target", "call", "saved"),
     [
-        ("engines.fsdp2.engine:Fsdp2Engine.evaluate", 1, 2),
+        ("engines.fsdp2.engine:Fsdp2Engine._evaluate", 1, 2),
         ("output.saving:Saver.start", 2, 2),
-        ("loop:Loop._train", 3, 3),
+        ("training.loop:Loop._train", 3, 3),
     ],
     ids=["validation", "save", "step"],
 )
 def test_a_stop_for_one_rank_at_any_moment_keeps_every_finished_step(train, target, call, saved):
-    """O9."""
     settings = {
         "ranks": 2,
         "data": {"validation": [{"source": "pvc://data/train.jsonl"}]},

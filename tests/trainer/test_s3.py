@@ -49,7 +49,7 @@ def test_a_lora_job_on_s3_is_killed_resumes_and_equals_a_plain_peft_loop(train, 
         "output": {"location": "s3://test/lora"},
         "environment": variables,
     }
-    train(hook=partial(hooks.signal_at, "loop:Loop._train", 3, signal.SIGKILL), expect="Killed", **settings)
+    train(hook=partial(hooks.signal_at, "training.loop:Loop._train", 3, signal.SIGKILL), expect="Killed", **settings)
     assert train(ranks=2, **settings).report.model == "s3://test/lora/model"
     result = downloaded(files, "lora", tmp_path / "result")
     assert result.column("step") == [1, 2, 3, 4]
@@ -113,9 +113,9 @@ def test_tokenize_writes_to_s3(s3, data, tmp_path, monkeypatch):
 
 
 def test_only_one_writer_gets_a_number(s3):
-    from trainmaster_trainer.storage import Place
+    from trainmaster_trainer.storage.locations import locate
 
-    claim = Place.of("s3://test/claims/1", {})
+    claim = locate("s3://test/claims/1", {})
     claim.create_exclusively(json.dumps({"job": "first"}).encode())
     with pytest.raises(FileExistsError):
         claim.create_exclusively(b"{}")

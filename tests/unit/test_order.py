@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import job
-from trainmaster_trainer.data.dealing import deal_packed, deal_padded
+from trainmaster_trainer.data.balancing import assign_packed, assign_padded
 from trainmaster_trainer.data.order import Blend, Shuffled, permute
-from trainmaster_trainer.schedule import Schedule
+from trainmaster_trainer.training.schedule import Schedule
 
 LENGTHS = st.lists(st.integers(1, 100), min_size=1, max_size=60)
 
@@ -23,7 +23,9 @@ def test_the_order_never_changes():
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 4), st.integers(1, 3), st.booleans())
 def test_each_example_is_dealt_once_and_all_ranks_make_equally_many_passes(lengths, ranks, size, multiple, packed):
-    hands = deal_packed(lengths, ranks, 100 * size, multiple) if packed else deal_padded(lengths, ranks, size, multiple)
+    hands = (
+        assign_packed(lengths, ranks, 100 * size, multiple) if packed else assign_padded(lengths, ranks, size, multiple)
+    )
     batches = [batch for hand in hands for batch in hand]
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     assert [len(hand) for hand in hands] == [len(hands[0])] * ranks

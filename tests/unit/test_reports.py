@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import MAX_OUTCOME_BYTES, Outcome, Progress, Report
 from trainmaster.controller.polling import fetch_report, polling_session
-from trainmaster_trainer.failures import name_failure
-from trainmaster_trainer.redaction import redact
+from trainmaster_trainer.runtime.failures import name_failure
+from trainmaster_trainer.runtime.redaction import redact
 from trainmaster_trainer.supervisor.server import serve
 
 REPORT = Report(stage="Training", progress=Progress(step=3, max_steps=9, loss=1.5))

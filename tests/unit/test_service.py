@@ -21,8 +21,8 @@ from trainmaster.api.spec import Spec
 from trainmaster.cli.watching import loss_curve
 from trainmaster.client import InvalidManifest, build_job
 from trainmaster.controller import lease
-from trainmaster.controller.hearing import Hearing
 from trainmaster.controller.metrics import job_values
+from trainmaster.controller.watch_health import WatchHealth
 from trainmaster.reconcile.policy import Policy
 
 STRICT = Policy(("team/*",), ("default",), ("persistentVolumeClaim", "image"))
@@ -128,15 +128,15 @@ class Store:
 
 def test_the_probe_fails_for_a_deaf_watch_or_a_dead_token_and_not_for_an_absent_server():
     store = Store()
-    hearing = Hearing(store, {kube.PODS: ""}, ())
+    watch_health = WatchHealth(store, {kube.PODS: ""}, ())
     store.version = 5
-    assert hearing.check() is None, "the watch has until the next check"
-    assert "missed changes" in hearing.check()
-    hearing.note(kube.PODS, {"metadata": {"resourceVersion": "5"}})
-    assert hearing.check() is None
+    assert watch_health.check() is None, "the watch has until the next check"
+    assert "missed changes" in watch_health.check()
+    watch_health.note(kube.PODS, {"metadata": {"resourceVersion": "5"}})
+    assert watch_health.check() is None
     for status, healthy in ((503, True), (401, False)):
         store.error = kube.ApiError(status, "no")
-        assert (hearing.check() is None) == healthy
+        assert (watch_health.check() is None) == healthy
 
 
 def test_two_operators_never_hold_the_lease_at_once(monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trainmaster.api.report import Findings
+from trainmaster.api.report import TrainerStatus
 
 PROGRESS_GAUGES = {
     "step": "The last finished step.",
@@ -19,9 +19,9 @@ PROGRESS_GAUGES = {
 }
 
 
-def progress_values(findings: Findings) -> Iterator[tuple[str, float]]:
-    values = findings.progress.model_dump() if findings.progress else {}
-    values["lost_steps"] = findings.lost_steps
-    if findings.checkpoints and findings.checkpoints.latest:
-        values["checkpoint_step"] = findings.checkpoints.latest.step
+def progress_values(status: TrainerStatus) -> Iterator[tuple[str, float]]:
+    values = status.progress.model_dump() if status.progress else {}
+    values["lost_steps"] = status.lost_steps
+    if status.checkpoints and status.checkpoints.latest:
+        values["checkpoint_step"] = status.checkpoints.latest.step
     return ((name, values[name]) for name in PROGRESS_GAUGES if values.get(name) is not None)

@@ -10,7 +10,7 @@ class Retry(Enum):
 
 
 class Reason(StrEnum):
-    """In order of precedence: when pods disagree, the first listed is the root cause and the rest are its echoes."""
+    """In order of precedence: when pods disagree, the first listed is the root cause, and the rest follow from it."""
 
     retry: Retry
 
@@ -61,7 +61,7 @@ class Reason(StrEnum):
 
     @classmethod
     def named(cls, word: str) -> "Reason":
-        """A word from a newer release is treated as a crash."""
+        """A reason from a newer release is treated as a crash."""
         return next((reason for reason in cls if reason == word), cls.CRASHED)
 
     @property

@@ -17,13 +17,13 @@ MAX_MESSAGE_LENGTH = 1500
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Word = Annotated[str, Field(max_length=64)]
-Place = Annotated[str, Field(max_length=600)]
+ShortText = Annotated[str, Field(max_length=600)]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_LENGTH)]
 Stage = Literal["Connecting", "Downloading", "PreparingData", "LoadingModel", "Training", "Exporting"]
 
 
 class Assignment(Record):
-    """One attempt's orders, passed to each pod in an environment variable."""
+    """What one attempt is to do, passed to each pod in an environment variable."""
 
     format_version: Literal[1] = 1
     uid: str
@@ -62,7 +62,7 @@ class Plan(Record):
     variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
         None, description="Environment variables that this layout needs. The job's own env overrides them."
     )
-    why: Place | None = Field(None, description="Why this layout was chosen.")
+    why: ShortText | None = Field(None, description="Why this layout was chosen.")
     steps_down: Count | None = Field(None, description="How often it was made smaller because memory ran out.")
     parameters: Count | None = Field(None, description="Of the model. This and the rest need a known architecture.")
     trained_parameters: Count | None = Field(None, description="Those that get gradients.")
@@ -86,6 +86,9 @@ class Progress(Record):
     loss: float | None = Field(None, description="Training loss of the last step.")
     validation_loss: float | None = Field(None, description="The latest validation loss.")
     test_loss: float | None = Field(None, description="The finished model's loss on data.testFraction.")
+    metrics: Annotated[dict[Word, float], Field(max_length=32)] | None = Field(
+        None, description="The latest of the task's other metrics, by their names in metrics.jsonl."
+    )
     tokens_per_second: Count | None = Field(None, description="Real tokens, over all ranks and recent steps.")
     mfu: float | None = Field(None, description="The model's FLOP/s as a share of the GPUs' bf16 peak.")
     step_seconds: float | None = Field(None, description="Mean time of the recent steps.")
@@ -99,7 +102,7 @@ class Progress(Record):
 
 class Checkpoint(Record):
     step: Count = Field(description="The step after which it was saved.")
-    location: Place = Field(description="Its folder.")
+    location: ShortText = Field(description="Its folder.")
     validation_loss: float | None = Field(None, description="If it was validated at that step.")
     saved_at: AwareDatetime | None = Field(None, description="When its step had finished.")
 
@@ -120,7 +123,7 @@ class DataCounts(Record):
     validation: RowCounts | None = Field(None, description="Rows of data.validation.")
 
 
-class Findings(Record):
+class TrainerStatus(Record):
     """The part of a trainer's report that is copied into status."""
 
     plan: Plan | None = Field(None, description="How the job is laid out.")
@@ -129,7 +132,7 @@ class Findings(Record):
     data: DataCounts | None = Field(None, description="What became of the rows.")
     warnings: list[Message] | None = Field(None, max_length=8, description="What deserves a look, but stops nothing.")
     lost_steps: Count | None = Field(None, description="Finished steps that had to be done again after faults.")
-    model: Place | None = Field(None, description="The trained model or adapter, once it is committed.")
+    model: ShortText | None = Field(None, description="The trained model or adapter, once it is committed.")
 
 
 R = TypeVar("R", bound=Record)
@@ -163,10 +166,10 @@ def _shorten_or_drop(owner: Any, key: Any, most: int | None) -> None:
         del owner[key]
 
 
-class Report(Findings):
+class Report(TrainerStatus):
     stage: Word = "Connecting"  # a Stage, or one of a later release
     restarts: Count = 0  # of the ranks, within these pods
-    last_restart: Place | None = None  # why
+    last_restart: ShortText | None = None  # why
 
     @classmethod
     def parse(cls, body: bytes) -> "Report | None":
@@ -174,7 +177,7 @@ class Report(Findings):
 
 
 class Outcome(Record):
-    """A pod's last word, in its termination message."""
+    """How a pod ended, as its termination message says."""
 
     format_version: int = 1
     reason: Word

@@ -15,6 +15,7 @@ from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplat
 from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
 from trainmaster.api.recipe import Checkpoints, Evaluation, Optimizer, Output, Tracking, Training
+from trainmaster.api.tasks import TASK_KINDS, TaskKind
 
 POLICY_OF_PODS = ("gracePeriod", "stallTimeout", "restartsInPlace")
 
@@ -94,6 +95,10 @@ class Spec(Section):
             lambda spec: spec.output.export != "best" or spec.checkpoints.enabled,
         ),
     )
+
+    @property
+    def kind(self) -> TaskKind:
+        return TASK_KINDS[self.task]
 
     @property
     def freezes_model(self) -> bool:

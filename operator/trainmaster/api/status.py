@@ -7,7 +7,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Json, Record
 from trainmaster.api.placement import Launcher
-from trainmaster.api.report import Findings
+from trainmaster.api.report import TrainerStatus
 
 Phase = Literal["Pending", "Queued", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
@@ -51,7 +51,7 @@ class RefusedEdit(Record):
     message: str = Field(description="Why, and what to change.")
 
 
-class Status(Findings):
+class Status(TrainerStatus):
     observed_generation: int = Field(-1, description="The generation that this status describes.")
     phase: Phase = Field("Pending", description="Where the job is in its life.")
     reason: str = Field("Created", description="What is happening or what went wrong, in one word.")

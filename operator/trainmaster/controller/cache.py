@@ -1,4 +1,4 @@
-"""What the watches have shown of each job. Only a hint: nothing is created or deleted on its word alone."""
+"""What the watches have shown of each job. Only a hint: nothing is created or deleted without a live read."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ class Entry:
 
     job: Json | None = None
     children: dict[str, Child] = field(default_factory=dict)
-    # A deleted pod stays until its attempt is past, because its last word is in no other place.
+    # A deleted pod stays until its attempt is past, because its outcome is recorded nowhere else.
     pods: dict[str, Pod] = field(default_factory=dict)
     reports: dict[int, Report] = field(default_factory=dict)
     refusals: dict[int, Obstacle] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from trainmaster.reconcile.model import Event
 log = logging.getLogger(__name__)
 
 
-class Announcer:
+class EventRecorder:
     def __init__(self, kube: api.Kube) -> None:
         self._kube = kube
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="events")

@@ -13,10 +13,10 @@ from aiohttp import web
 
 from trainmaster import kube
 from trainmaster.api.base import Json
-from trainmaster.controller.hearing import Hearing
 from trainmaster.controller.lease import Lease
 from trainmaster.controller.metrics import ACTIVE, JobCollector
 from trainmaster.controller.service import WORKERS, Controller, Settings
+from trainmaster.controller.watch_health import WatchHealth
 from trainmaster.rendering.names import UID_LABEL
 
 _WATCHED = {kube.TRAINING_JOBS: "", kube.JOBS: UID_LABEL, kube.PYTORCH_JOBS: UID_LABEL, kube.PODS: UID_LABEL}
@@ -34,12 +34,12 @@ async def _serve(settings: Settings) -> None:
     client = kube.Kube(2 * WORKERS)
     lease = Lease(client, settings.lease) if settings.lease else None
     controller = Controller(settings, client, lease.is_held if lease else lambda: True)
-    hearing = Hearing(client, _WATCHED, settings.namespaces)
+    watch_health = WatchHealth(client, _WATCHED, settings.namespaces)
     prometheus_client.REGISTRY.register(JobCollector(controller.jobs))
     prometheus_client.start_http_server(settings.metrics_port, settings.address)
 
     async def health(_: web.BaseRequest) -> web.Response:
-        return web.Response(status=500 if hearing.problem else 200, text=hearing.problem or "ok")
+        return web.Response(status=500 if watch_health.problem else 200, text=watch_health.problem or "ok")
 
     # On the event loop, so that the probe fails too if that is stuck.
     await asyncio.get_running_loop().create_server(web.Server(health), settings.address, settings.health_port)
@@ -50,12 +50,12 @@ async def _serve(settings: Settings) -> None:
 
     stop = asyncio.Event()
     duties = [
-        asyncio.create_task(duty) for duty in (controller.run(), hearing.run(), *([lease.keep()] if lease else []))
+        asyncio.create_task(duty) for duty in (controller.run(), watch_health.run(), *([lease.keep()] if lease else []))
     ]
     for duty in duties:
         duty.add_done_callback(lambda _: stop.set())
     try:
-        await _watch(settings, controller, hearing, stop)
+        await _watch(settings, controller, watch_health, stop)
     finally:
         controller.finish()
         if lease:
@@ -65,7 +65,7 @@ async def _serve(settings: Settings) -> None:
             duty.result()
 
 
-async def _watch(settings: Settings, controller: Controller, hearing: Hearing, stop: asyncio.Event) -> None:
+async def _watch(settings: Settings, controller: Controller, watch_health: WatchHealth, stop: asyncio.Event) -> None:
     registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
     options.posting.enabled = False
     options.watching.server_timeout = 300  # with the next, ends a watch whose connection died silently
@@ -79,7 +79,7 @@ async def _watch(settings: Settings, controller: Controller, hearing: Hearing, s
         @kopf.on.event(resource.api_version, resource.plural, id=resource.plural, registry=registry)
         async def changed(event: Any, **_: Any) -> None:
             notify(event["object"] | {"kind": resource.kind}, event["type"] == "DELETED")
-            hearing.note(resource, event["object"])
+            watch_health.note(resource, event["object"])
 
         if _WATCHED[resource]:
             options.watching.label_selectors[resource.api_version, resource.plural] = _WATCHED[resource]

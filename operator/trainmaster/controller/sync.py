@@ -13,9 +13,9 @@ from trainmaster.api.manifest import InvalidManifest, validate_job
 from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
 from trainmaster.controller.cache import Entry
-from trainmaster.controller.events import Announcer
+from trainmaster.controller.cluster_reader import ClusterReader, without_values
+from trainmaster.controller.events import EventRecorder
 from trainmaster.controller.observe import read_child, read_pod
-from trainmaster.controller.surroundings import Surroundings, without_values
 from trainmaster.reconcile.admission import admit_job, next_status
 from trainmaster.reconcile.edits import accepted_digest, last_good_job
 from trainmaster.reconcile.model import Child, Cluster, Decision, Observed, Obstacle
@@ -41,9 +41,9 @@ class Syncer:
     def __init__(self, kube: api.Kube, default_image: TrainerImage, policy: Policy) -> None:
         self._kube = kube
         self._default_image = default_image
-        self._surroundings = Surroundings(kube, policy)
-        self._announcer = Announcer(kube)
-        self._beside = ThreadPoolExecutor(4, thread_name_prefix="service")
+        self._cluster_reader = ClusterReader(kube, policy)
+        self._events = EventRecorder(kube)
+        self._service_pool = ThreadPoolExecutor(4, thread_name_prefix="service")
 
     def sync(self, body: Json, entry: Entry, confirm: bool) -> PassResult:
         try:
@@ -85,7 +85,7 @@ class Syncer:
         job = decision.job
         objects = render_attempt(job, decision.status, self._default_image) if job and decision.create else []
         # A Service runs nothing, so unlike the child it need not wait until its attempt is recorded.
-        early = [self._beside.submit(self._create, each) for each in objects[:-1]]
+        early = [self._service_pool.submit(self._create, each) for each in objects[:-1]]
         if decision.status != before:
             stored = self._kube.replace_status(api.TRAINING_JOBS, body, decision.status.to_json())
             if stored is None:
@@ -108,7 +108,7 @@ class Syncer:
             if made and made != observed.refusal:
                 result.wake_at = now
         for event in decision.events:
-            self._announcer.announce(body, event, now)
+            self._events.announce(body, event, now)
         return result
 
     def _decide(self, body: Json, before: Status, observed: Observed, now: datetime, may_read: bool) -> Decision:
@@ -121,7 +121,7 @@ class Syncer:
         if not (decision.needs_cluster and may_read):
             return decision
         specs = [each.spec for each in (job, last_good_job(document, before)) if each]
-        cluster = self._surroundings.cluster(body["metadata"]["namespace"], specs)
+        cluster = self._cluster_reader.cluster(body["metadata"]["namespace"], specs)
         decision = decide(replace(observed, cluster=cluster), now)
         if job and before.live_attempt and accepted_digest(decision.status) not in (None, accepted_digest(before)):
             cluster = replace(cluster, child_refusal=self._try_child(job, before, cluster))
@@ -158,7 +158,7 @@ class Syncer:
         refusal = None if child else entry.refusals.get(attempt.number)
         overdue = attempt.admitted_at and not attempt.started_at and now >= attempt.admitted_at + _SLOW_START
         if child and overdue and len(observed.pods_of(attempt)) < attempt.nodes:
-            refusal = self._surroundings.pod_refusal(body["metadata"]["namespace"], child)
+            refusal = self._cluster_reader.pod_refusal(body["metadata"]["namespace"], child)
         return replace(observed, report=entry.reports.get(attempt.number), refusal=refusal)
 
     def _create(self, body: Json, dry_run: bool = False) -> Json | Obstacle | None:

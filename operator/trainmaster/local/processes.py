@@ -83,12 +83,12 @@ class LocalAttempt:
                 start_new_session=True,  # Ctrl-C must reach it as an orderly stop, not directly
             )
             self._processes.append(process)
-            threading.Thread(target=self._attend, args=(node, process, log), daemon=True).start()
+            threading.Thread(target=self._serve, args=(node, process, log), daemon=True).start()
 
     def _outcome_file(self, node: int) -> Path:
         return Path(self._folder.name, f"outcome-{node}")
 
-    def _attend(self, node: int, process: subprocess.Popen[str], log: Callable[[str], None]) -> None:
+    def _serve(self, node: int, process: subprocess.Popen[str], log: Callable[[str], None]) -> None:
         try:
             for line in process.stdout or ():
                 log(line.rstrip("\n") if node == 0 else f"[node {node}] {line.rstrip()}")

@@ -12,7 +12,7 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
     keeps_inputs = spec.prompt_learning is None  # a layer needs its input for its own gradient only
     inputs: float = keeps_inputs
     if work.precision == "fp8-mixed" and spec.compiles and not megatron:
-        inputs = 0 if spec.task == "pretrain" else 0.5  # they are cast anew, or if they had to be padded, kept in FP8
+        inputs = 0 if spec.kind.reads_documents else 0.5  # they are cast anew, or if they had to be padded, kept in FP8
     whole: float = 2 * hidden * (1 + inputs)  # what goes into the two norms, and what comes out
     shared = 2 * (queries + shape.key_width) + ffn * (1 + shape.gated + inputs)
     if not spec.compiles:
@@ -20,9 +20,9 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
             whole += 2 * hidden * (4 / work.number_bytes - 1 + (not spec.freezes_model))
             whole += 4 * hidden * (megatron and work.number_bytes == 2)  # torch's own norm keeps those in fp32 too
             shared += ffn
-        elif shape.kind == "gpt2" and not megatron:  # its GELU is made of plain operations
+        elif shape.architecture.is_gpt2_style and not megatron:  # its GELU is made of plain operations
             shared += 3 * ffn
-        if keeps_inputs and (megatron or spec.task != "pretrain"):  # attention's output, laid out anew
+        if keeps_inputs and (megatron or not spec.kind.reads_documents):  # attention's output, laid out anew
             shared += queries
     mask = 1 / work.number_bytes if spec.resources.gpu else 1
     if shape.has_dropout and keeps_inputs:

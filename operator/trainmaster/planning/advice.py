@@ -72,7 +72,7 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
         ).has_room():
             yield f"set resources.gpu.type to {kind}"
             break
-    if spec.task == "sft" and not spec.lora and helps(spec.model_copy(update={"lora": Lora()})):
+    if not (spec.kind.reads_documents or spec.freezes_model) and helps(spec.model_copy(update={"lora": Lora()})):
         yield "train an adapter (lora: {})"
 
 

@@ -22,7 +22,7 @@ def _changed(section: Section, *names: str) -> list[str]:
 
 def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
     data = spec.data
-    if spec.task == "pretrain":
+    if spec.kind.reads_documents:
         for name in _changed(data, "overlong"):
             yield f"data.{name}", "pre-training cuts documents into sequences, and loses nothing"
     for name in _changed(data, "format") if data.mock else ():

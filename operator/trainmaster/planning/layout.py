@@ -9,11 +9,12 @@ from pydantic.alias_generators import to_camel
 from trainmaster.api.placement import Engine
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
+from trainmaster.planning.architectures import ARCHITECTURES
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.presets import PRESETS
-from trainmaster.planning.shapes import ENCODERS, Shape
+from trainmaster.planning.shapes import Shape
 
-SPLITTABLE = ("llama", "qwen2", "gpt2", *ENCODERS)
+SPLITTABLE = [name for name, architecture in ARCHITECTURES.items() if architecture.is_splittable]
 FP8_ALIGNMENT = 16  # of both sizes of a matrix
 
 
@@ -57,7 +58,7 @@ def stated_layout(spec: Spec) -> Layout:
 def _leaves_ranks_idle(spec: Spec, layout: Layout) -> bool:
     """FSDP2 balances examples of any length by their tokens, so there a remainder costs little."""
     remainder = spec.training.global_batch_size % (spec.resources.ranks // layout.model_ranks)
-    return remainder > 0 and (layout.engine == "megatron" or spec.task == "pretrain")
+    return remainder > 0 and (layout.engine == "megatron" or spec.kind.reads_documents)
 
 
 def layout_works(spec: Spec, layout: Layout, shape: Shape) -> bool:
@@ -129,17 +130,17 @@ def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
 
 def _model_conflicts(spec: Spec, layout: Layout, shape: Shape) -> Iterator[tuple[str, str]]:
     kinds = f"{', '.join(SPLITTABLE)} models, and this is {shape.kind}"
-    if shape.kind not in SPLITTABLE and layout.engine == "megatron":
+    if not shape.architecture.is_splittable and layout.engine == "megatron":
         yield "parallelism.engine", f"megatron trains {kinds}. Use fsdp2."
-    if shape.kind not in SPLITTABLE and layout.tensor > 1:
+    if not shape.architecture.is_splittable and layout.tensor > 1:
         yield "parallelism.tensor", f"it splits {kinds}. Use 1."
-    if shape.kind == "gpt2" and layout.engine == "fsdp2" and spec.training.precision == "fp8-mixed":
+    if shape.architecture.is_gpt2_style and layout.engine == "fsdp2" and spec.training.precision == "fp8-mixed":
         yield "training.precision", "on fsdp2, fp8-mixed has no form for GPT-2's layers. Use bf16-mixed, or megatron."
-    if shape.kind in ENCODERS and spec.task != "pretrain":
+    if shape.architecture.is_encoder and not spec.kind.takes_encoders:
         yield "task", f"a {shape.kind} model cannot write text, so it can only be pre-trained. Use pretrain."
-    if shape.kind in ENCODERS and spec.lora:
+    if shape.architecture.is_encoder and spec.lora:
         yield "lora", "it adapts causal models only. Leave it out."
-    if shape.kind in ENCODERS and layout.context > 1:
+    if shape.architecture.is_encoder and layout.context > 1:
         yield "parallelism.context", "it splits causal models only. Use 1."
 
 

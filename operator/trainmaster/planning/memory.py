@@ -49,7 +49,7 @@ def reserved_bytes(work: Workload, choice: Choice) -> float:
     if layout.engine == "megatron" or shards == 1:
         return peak.context + _FRAGMENTATION * (peak.total - peak.context)
     # FSDP2 gathers on one stream and reduces on another, and what a stream has freed no other can use.
-    held, passes = _Held.of(work, layout), work.passes(choice)
+    held, passes = _ParameterCounts.of(work, layout), work.passes(choice)
     unreduced = choice.keep_gathered and passes > 1
     computing = max(moment.total - moment.gradients * (not unreduced) for moment in _fsdp2(work, choice))
     gathering = work.number_bytes * (held.root * (1 + 1 / shards) + held.block)
@@ -77,7 +77,7 @@ def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, 
     return tokens * (blocks * kept + 7 * row), tokens * at_block
 
 
-class _Held(NamedTuple):
+class _ParameterCounts(NamedTuple):
     """Parameters under FSDP2, after the tensor split and before sharding. The root is all outside the blocks."""
 
     block: float
@@ -88,7 +88,7 @@ class _Held(NamedTuple):
     trained: float
 
     @classmethod
-    def of(cls, work: Workload, layout: Layout) -> "_Held":
+    def of(cls, work: Workload, layout: Layout) -> "_ParameterCounts":
         shape, frozen = work.shape, work.spec.freezes_model
         block = shape.block_matrices / layout.tensor + shape.block_vectors + work.block_adapter
         root = shape.outside_blocks + work.prompt_parameters
@@ -99,13 +99,13 @@ class _Held(NamedTuple):
 
 def training_state_bytes(work: Workload, layout: Layout) -> float:
     """What one FSDP2 rank copies to save: its fp32 weights and Adam's moments."""
-    return 12 * _Held.of(work, layout).trained * layout.replicate / work.data_parallel(layout)
+    return 12 * _ParameterCounts.of(work, layout).trained * layout.replicate / work.data_parallel(layout)
 
 
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     shape, layout, size, frozen = work.shape, choice.layout, work.number_bytes, work.spec.freezes_model
     shards, passes = work.data_parallel(layout) // layout.replicate, work.passes(choice)
-    block, root, whole, trained_block, trained_root, trained = _Held.of(work, layout)
+    block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)
     state = Footprint((4 * trained + size * (whole - trained)) / shards, 4 * trained / shards, 8 * trained / shards)
 
     # Before the backward pass there are only the gradients of earlier passes.

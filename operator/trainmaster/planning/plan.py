@@ -21,9 +21,9 @@ from trainmaster.planning.templates import check_prompt_learning
 from trainmaster.planning.workload import Choice, Workload
 
 DEFAULT_SEQUENCE_LENGTH = 2048
-_COMFORTABLE = 0.92  # of the memory; the rest is for the allocator's waste and the estimate's error
+_SAFE_SHARE = 0.92  # of the memory; the rest is for the allocator's waste and the estimate's error
 _RESERVABLE = 0.97  # of the memory, since that estimate has the waste in it
-_LEAST_TRUE = 0.9  # of an estimate, which may be a tenth too high
+_ESTIMATE_FLOOR = 0.9  # of an estimate, which may be a tenth too high
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,9 @@ class Planner:
             choice = smaller(spec, choice) or choice
         if steps_down:
             why = "The first plan ran out of memory, so this one takes less."
-        verdict = self._weighed(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
+        verdict = (
+            self._with_estimates(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
+        )
         verdict.warnings.extend(ineffective_fields(spec))
         if steps_down:
             verdict.plan.steps_down = steps_down
@@ -146,7 +148,7 @@ class Planner:
     def _is_close(self, work: Workload, choice: Choice, allocated: float) -> bool:
         if (capacity := self.hardware.memory) is None:
             return False
-        if allocated > _COMFORTABLE * capacity:
+        if allocated > _SAFE_SHARE * capacity:
             return True
         return self.spec.resources.gpu is not None and reserved_bytes(work, choice) > _RESERVABLE * capacity
 
@@ -165,7 +167,7 @@ class Planner:
             why=why,
         )
 
-    def _weighed(self, work: Workload, choice: Choice, plan: Plan) -> Verdict:
+    def _with_estimates(self, work: Workload, choice: Choice, plan: Plan) -> Verdict:
         spec, capacity, memory = self.spec, self.hardware.memory, footprint(work, choice)
         needs, warnings = needs_of(work, choice, memory.total), []
         plan.parameters, plan.trained_parameters = work.shape.parameters, work.trained_parameters
@@ -195,7 +197,7 @@ class Planner:
                 "checkpoints.background to false."
             )
         is_close = self._is_close(work, choice, memory.total)
-        fits = capacity is None or _LEAST_TRUE * memory.total <= capacity
+        fits = capacity is None or _ESTIMATE_FLOOR * memory.total <= capacity
         if is_close and fits:
             warnings.append(f"Memory is tight: {shortage(plan, self.hardware)} It may run out; more GPUs would help.")
         return Verdict(plan, fits, warnings, is_close)

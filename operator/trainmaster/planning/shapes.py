@@ -7,12 +7,9 @@ from functools import cached_property
 from trainmaster.api.base import Json
 from trainmaster.api.inputs import Model
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.planning.architectures import ARCHITECTURES, UNKNOWN, Architecture
 from trainmaster.planning.presets import PRESETS
 
-ENCODERS = ("bert", "megatron-bert")
-# The kinds whose weights, memory and FLOPs can be counted.
-_GATED = ("llama", "mistral", "qwen2", "qwen3")
-UNDERSTOOD = (*_GATED, "gpt2", *ENCODERS)
 _MOST_LAYERS = 4096
 _LARGEST_SIZE = 2**21
 _SIZE_KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
@@ -87,14 +84,17 @@ class Shape:
     def _size(self, key: str, default: int) -> int:
         return value if type(value := self.config.get(key)) is int and 0 < value <= 2**24 else default
 
+    @cached_property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES.get(self.kind, UNKNOWN)
+
     @property
     def understood(self) -> bool:
-        return self.kind in UNDERSTOOD
+        return self.architecture.is_understood
 
     @property
     def gated(self) -> bool:
-        """Llama's kind of block: RMS norms, RoPE and a gated feed-forward layer."""
-        return self.kind in _GATED
+        return self.architecture.is_gated
 
     @cached_property
     def positions(self) -> int:
@@ -144,10 +144,10 @@ class Shape:
         if not self.gated:
             return 9 * self.hidden + self.ffn
         projections = self.query_width + 2 * self.key_width
-        biases = projections * (self.kind == "qwen2")
+        biases = projections * self.architecture.has_qkv_bias
         biases += (projections + self.hidden) * bool(self.config.get("attention_bias"))
         biases += (2 * self.ffn + self.hidden) * bool(self.config.get("mlp_bias"))
-        return 2 * self.hidden + biases + 2 * self.query_width // self.heads * (self.kind == "qwen3")
+        return 2 * self.hidden + biases + 2 * self.query_width // self.heads * self.architecture.has_qk_norm
 
     @property
     def embedding(self) -> int:
@@ -159,10 +159,10 @@ class Shape:
         if self.gated:
             return tables + hidden
         tables += (self.positions + 2) * hidden
-        if self.kind == "gpt2":
+        if not self.architecture.is_encoder:
             return tables
         masked_head = (self._size("type_vocab_size", 2) + hidden + 3) * hidden + self.vocabulary
-        return tables + masked_head + ((hidden + 3) * hidden + 2 if self.kind == "bert" else 0)
+        return tables + masked_head + ((hidden + 3) * hidden + 2 if self.architecture.has_sentence_head else 0)
 
     @property
     def parameters(self) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 from trainmaster.api.recipe import Precision, Recomputation
 from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import Layout
-from trainmaster.planning.shapes import ENCODERS, Shape
+from trainmaster.planning.shapes import Shape
 
 _MASKED_SHARE = 0.15
 
@@ -36,7 +36,7 @@ class Workload:
 
     @cached_property
     def target_share(self) -> float:
-        return _MASKED_SHARE if self.shape.kind in ENCODERS else 1.0
+        return _MASKED_SHARE if self.shape.architecture.is_encoder else 1.0
 
     @cached_property
     def adapted(self) -> dict[str, tuple[int, int]]:

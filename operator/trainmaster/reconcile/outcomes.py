@@ -8,19 +8,19 @@ from trainmaster.api.report import Outcome, root_cause
 from trainmaster.api.status import Attempt
 from trainmaster.reconcile.model import Child, Pod
 
-# How long an echo waits for the pod with the real cause to speak.
-ECHO_WAIT = timedelta(seconds=15)
+# A broken collective is usually caused by another pod, which gets this long to report its own failure.
+ROOT_CAUSE_WAIT = timedelta(seconds=15)
 
 
 def pods_digest(pods: list[Pod]) -> str:
     return hashlib.sha256(" ".join(sorted(pod.uid for pod in pods)).encode()).hexdigest()[:16]
 
 
-def _last_word(pod: Pod, now: datetime) -> Outcome | None:
+def _pod_outcome(pod: Pod, now: datetime) -> Outcome | None:
     if pod.is_alive(now):
         return None
-    word = _why_it_ended(pod, now)
-    return word.model_copy(update={"node": pod.node_rank}) if word.node is None else word
+    outcome = _why_it_ended(pod, now)
+    return outcome.model_copy(update={"node": pod.node_rank}) if outcome.node is None else outcome
 
 
 def _why_it_ended(pod: Pod, now: datetime) -> Outcome:
@@ -37,8 +37,8 @@ def _why_it_ended(pod: Pod, now: datetime) -> Outcome:
             Reason.NODE_LOST, f"Node {pod.node}, with pod {pod.name}, stopped answering. Check that node."
         )
     # A trainer knows that it was told to stop; only the cluster knows why.
-    if words := [word for word in (pod.disruption, said) if word]:
-        return root_cause(words)
+    if outcomes := [outcome for outcome in (pod.disruption, said) if outcome]:
+        return root_cause(outcomes)
     if pod.delete_by and pod.exit:
         return Outcome.of(Reason.PREEMPTED, f"Pod {pod.name} was deleted.")
     if pod.exit:
@@ -49,8 +49,8 @@ def _why_it_ended(pod: Pod, now: datetime) -> Outcome:
     return Outcome.of(Reason.LOST, f"Pod {pod.name} vanished without a result.")
 
 
-def _sign_of_loss(attempt: Attempt, child: Child | None, pods: list[Pod], now: datetime) -> Outcome | None:
-    """What can be told when the pod that ended left no word, or its word was missed."""
+def _inferred_outcome(attempt: Attempt, child: Child | None, pods: list[Pod], now: datetime) -> Outcome | None:
+    """For when the pod that ended left no outcome, or was deleted before it was read."""
     if attempt.child_uid and (child is None or child.uid != attempt.child_uid or child.deleting):
         return Outcome.of(Reason.LOST, f"{attempt.name} was deleted.")
     if child and child.disrupted:
@@ -59,25 +59,25 @@ def _sign_of_loss(attempt: Attempt, child: Child | None, pods: list[Pod], now: d
         return Outcome.of(Reason.PREEMPTED, "The queue took the job's place back.")
     if attempt.pods_digest and attempt.pods_digest != pods_digest(pods):
         return Outcome.of(Reason.LOST, "A pod vanished without a result.")
-    if child and child.finished_at and now >= child.finished_at + ECHO_WAIT:
+    if child and child.finished_at and now >= child.finished_at + ROOT_CAUSE_WAIT:
         return Outcome.of(Reason.LOST, f"{attempt.name} ended without a result. {child.note}".strip())
     return None
 
 
 def attempt_outcome(attempt: Attempt, child: Child | None, pods: list[Pod], now: datetime) -> Outcome | None:
-    """None while the attempt goes on. Only a trainer's word makes it a success: no exit code or condition does."""
-    words = [word for pod in pods if (word := _last_word(pod, now))]
-    loss = _sign_of_loss(attempt, child, pods, now)
-    if not words and not loss:
+    """None while the attempt goes on. Only a trainer's outcome makes it a success: no exit code or condition does."""
+    outcomes = [outcome for pod in pods if (outcome := _pod_outcome(pod, now))]
+    loss = _inferred_outcome(attempt, child, pods, now)
+    if not outcomes and not loss:
         return None
-    cause = root_cause([*words, loss] if loss else words)
-    if cause.cause is Reason.PREEMPTED and not words and any(pod.delete_by for pod in pods):
+    cause = root_cause([*outcomes, loss] if loss else outcomes)
+    if cause.cause is Reason.PREEMPTED and not outcomes and any(pod.delete_by for pod in pods):
         return None  # they are saving, and will say how far they got
     alive = [pod for pod in pods if pod.is_alive(now)]
     if cause.cause is Reason.COLLECTIVE_FAILED and alive:
         first_exit = min((pod.exit.at for pod in pods if pod.exit and pod.exit.at), default=None)
         if disruption := next((pod.disruption for pod in alive if pod.disruption), None):
             return disruption
-        if first_exit and now < first_exit + ECHO_WAIT:
+        if first_exit and now < first_exit + ROOT_CAUSE_WAIT:
             return None
     return cause

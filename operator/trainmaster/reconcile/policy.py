@@ -30,7 +30,7 @@ class Policy:
 
 
 def _named(spec: Spec) -> Iterator[tuple[str, str, object]]:
-    """What the operator adds by itself needs no leave."""
+    """What the operator adds by itself is always allowed."""
     pod: Json = spec.pod_template.spec
     if spec.image:
         yield "image", "images", spec.image

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from trainmaster.api.report import Findings, Report
+from trainmaster.api.report import Report, TrainerStatus
 from trainmaster.api.status import Attempt, Status
 from trainmaster.reconcile.model import Child, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import pods_digest
@@ -19,7 +19,7 @@ _BEFORE_TRAINING = {
 def absorb(status: Status, attempt: Attempt, report: Report | None, now: datetime) -> None:
     if report is None:
         return
-    for name in Findings.model_fields:
+    for name in TrainerStatus.model_fields:
         if (value := getattr(report, name)) is not None:
             setattr(status, name, value.model_copy() if name == "progress" else value)
     if report.progress and report.progress.step != attempt.last_step:

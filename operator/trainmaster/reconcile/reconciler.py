@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Failure, Reason, Retry
-from trainmaster.api.report import Findings, Outcome
+from trainmaster.api.report import Outcome, TrainerStatus
 from trainmaster.api.status import Attempt, Status
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.reconcile import accounts, admission, announce, cleanup, clocks, edits, nodes, progress
@@ -175,7 +175,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
     current = State(status.phase, status.reason, status.message)
     spec, last = job.spec, status.last_attempt
     if last:
-        # Pods that were stopped save first, so their last word comes after the attempt's end.
+        # Pods that were stopped save first, so their outcome comes after the attempt's end.
         progress.absorb(status, last, progress.last_report(observed.pods_of(last)), now)
     if status.phase == "Succeeded" and last and (status.refused_edit or last.spec_digest == spec.pod_digest()):
         return current
@@ -205,7 +205,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         return State("Pending", obstacle.reason, obstacle.message)
 
     if last and last.output != spec.output.location:
-        for name in Findings.model_fields:
+        for name in TrainerStatus.model_fields:
             setattr(status, name, None)
         status.active_seconds, status.goodput = 0, None
     status.restarts += last is not None

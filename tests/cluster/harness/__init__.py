@@ -151,7 +151,7 @@ class Cluster:
 
     def rank(self, number, attempt):
         """A spare has no sockets yet."""
-        for process in self.processes("trainmaster_trainer.rank"):
+        for process in self.processes("trainmaster_trainer.startup.rank"):
             with contextlib.suppress(psutil.Error, OSError):
                 variables, files = process.environ(), map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
                 place = int(variables["RANK"]), json.loads(variables["TRAINMASTER_ASSIGNMENT"])["attempt"]

@@ -4,17 +4,17 @@ import json
 import os
 import sys
 
-if "trainmaster_trainer.rank" in sys.orig_argv:
+if "trainmaster_trainer.startup.rank" in sys.orig_argv:
     from tests.support import hooks
-    from trainmaster_trainer import channel
+    from trainmaster_trainer.runtime import channel
 
-    parse = channel.Orders.model_validate_json
+    parse = channel.LaunchOptions.model_validate_json
 
     def install_hooks(text):
-        orders, attempt = parse(text), json.loads(os.environ["TRAINMASTER_ASSIGNMENT"])["attempt"]
+        options, attempt = parse(text), json.loads(os.environ["TRAINMASTER_ASSIGNMENT"])["attempt"]
         faults = json.loads(os.environ["TEST_FAULTS"])
-        for name, *arguments in (*faults.get("*", ()), *faults.get(f"{attempt}.{orders.restarts}", ())):
+        for name, *arguments in (*faults.get("*", ()), *faults.get(f"{attempt}.{options.restarts}", ())):
             getattr(hooks, name)(*arguments)
-        return orders
+        return options
 
-    channel.Orders.model_validate_json = install_hooks
+    channel.LaunchOptions.model_validate_json = install_hooks

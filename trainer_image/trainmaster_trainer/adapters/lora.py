@@ -14,11 +14,10 @@ from trainmaster.api.adapters import Lora
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.adapters.base import Tensors, plain_name
 from trainmaster_trainer.data.chat import end_of_turn
-from trainmaster_trainer.data.order import derive_seed
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.weights import FirstWeights
-from trainmaster_trainer.output.export import write_tensors, write_text_settings
+from trainmaster_trainer.models.weights import FirstWeights, write_tensors
+from trainmaster_trainer.runtime.seeds import derive_seed
 
 # Tokens that were never seen all got the same gradients, so their rows are near copies of each other, or near zero.
 # SmolLM2-135M's end-of-turn token has a twin at 0.9999; after instruction tuning, at 0.991.
@@ -27,6 +26,7 @@ _TWIN_SIMILARITY = 0.999
 
 class LoraAdapter:
     folders: tuple[str, ...] = ("adapter",)
+    needs_text_settings = True
 
     def __init__(self, settings: Lora, seed: int, model: ModelDescription, base: ModelFiles | None) -> None:
         self.merges = settings.merge
@@ -94,7 +94,6 @@ class LoraAdapter:
         }
         write_tensors(named, folder / "adapter_model.safetensors")
         dataclasses.replace(self._config, inference_mode=True).save_pretrained(folder)
-        write_text_settings(folder, self._model)
 
 
 def _targets(stated: list[str] | None, layers: list[str]) -> list[str]:

@@ -1,7 +1,6 @@
-"""Turns a step's draws into this rank's micro-batches."""
+"""Lays examples out as the tensors of one forward pass."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainmaster_trainer.data.dealing import deal_packed, deal_padded
-from trainmaster_trainer.data.examples import IGNORED, Draw, Example
+from trainmaster_trainer.data.examples import IGNORED, Example, Group
 
 # A rank with nothing to do must still join every collective.
 _FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED))
@@ -18,14 +16,15 @@ _FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED))
 
 @dataclass(frozen=True)
 class MicroBatch:
+    groups: Sequence[Group]  # on the host. Empty in a pass that only keeps step with the other ranks
     tokens: torch.Tensor  # (rows, width); one row if packed
     positions: torch.Tensor
     lengths: tuple[int, ...]  # of each example
     packed: bool
-    target_places: torch.Tensor  # indices into the flattened tokens
+    target_places: torch.Tensor  # indices into the flattened tokens, example by example
     targets: torch.Tensor
     token_types: torch.Tensor
-    label_places: torch.Tensor
+    label_places: torch.Tensor  # of the examples that have a label
     labels: torch.Tensor
 
     def _changed(self, change: Callable[[torch.Tensor], Any]) -> "MicroBatch":
@@ -40,7 +39,8 @@ class MicroBatch:
         return self._changed(lambda tensor: tensor.to(device, non_blocking=True))
 
 
-def collate(examples: Sequence[Example], packed: bool) -> MicroBatch:
+def collate(groups: Sequence[Group], packed: bool) -> MicroBatch:
+    examples = [example for group in groups for example in group] or [_FILLER]
     lengths = tuple(len(example.tokens) for example in examples)
 
     def lay_out(rows: list[np.ndarray], padding: int) -> torch.Tensor:
@@ -53,56 +53,17 @@ def collate(examples: Sequence[Example], packed: bool) -> MicroBatch:
     targets = lay_out([example.targets for example in examples], IGNORED).flatten()
     places = (targets != IGNORED).nonzero().flatten()
     starts = itertools.accumulate(lengths if packed else [max(lengths)] * len(lengths), initial=0)
-    labelled = {
-        start: example.label for start, example in zip(starts, examples, strict=False) if example.label is not None
-    }
-    types = [
-        np.zeros_like(example.tokens) if example.token_types is None else example.token_types for example in examples
-    ]
+    labelled = [(start, each) for start, each in zip(starts, examples, strict=False) if each.label is not None]
+    types = [np.zeros_like(each.tokens) if each.token_types is None else each.token_types for each in examples]
     return MicroBatch(
-        token_types=lay_out(types, 0),
-        label_places=torch.tensor(list(labelled), dtype=torch.int64),
-        labels=torch.tensor(list(labelled.values()), dtype=torch.int64),
+        groups=groups,
         tokens=lay_out([example.tokens for example in examples], 0),
         positions=lay_out([np.arange(length) for length in lengths], 0),
         lengths=lengths,
         packed=packed,
         target_places=places,
         targets=targets[places],
+        token_types=lay_out(types, 0),
+        label_places=torch.tensor([start + each.label_place for start, each in labelled], dtype=torch.int64),
+        labels=torch.tensor([each.label for _, each in labelled], dtype=torch.int64),
     )
-
-
-@dataclass(frozen=True)
-class Share:
-    """One rank's part of a step. The counts are of the whole step."""
-
-    micro_batches: list[MicroBatch]
-    global_terms: dict[str, int]
-    global_lengths: list[int]
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How an engine wants its examples."""
-
-    data_rank: int
-    data_size: int
-    micro_batch_size: int
-    sequence_length: int
-    packed: bool
-    pass_multiple: int = 1
-    pinned: bool = False
-
-    def share(self, draws: Sequence[Draw]) -> Share:
-        sizes = [draw.size() for draw in draws]
-        lengths = [size.tokens for size in sizes]
-        deal, room = (deal_packed, self.sequence_length) if self.packed else (deal_padded, 1)
-        hands = deal(lengths, self.data_size, room * self.micro_batch_size, self.pass_multiple)
-        terms: Counter[str] = Counter()
-        for size in sizes:
-            terms.update(size.terms)
-        batches = [
-            collate([draws[index].example() for index in hand] or [_FILLER], self.packed)
-            for hand in hands[self.data_rank]
-        ]
-        return Share([batch.pinned() for batch in batches] if self.pinned else batches, dict(terms), lengths)

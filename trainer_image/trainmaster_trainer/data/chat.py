@@ -48,7 +48,9 @@ def _spans(tokenizer: Any, row: Row, conversation: Conversation) -> tuple[str, l
             )
         # A space before the answer is the model's to write, unless the template's invitation ends in it.
         if number and text[:start].endswith(" "):
-            start -= not render(tokenizer, row, messages[:number], conversation.tools, invite=True).endswith(" ")
+            start -= not render(tokenizer, row, messages[:number], conversation.tools, generation_prompt=True).endswith(
+                " "
+            )
         spans.append((start, end))
     return text, spans
 

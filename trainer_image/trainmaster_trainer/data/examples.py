@@ -1,56 +1,70 @@
 """What tasks produce and engines consume."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 IGNORED = -100
-TOKEN_LOSS = "tokens"
-ORDER_LOSS = "sentence order"
 
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence."""
+
     tokens: np.ndarray
     targets: np.ndarray  # what each position must predict, or IGNORED
     token_types: np.ndarray | None = None
-    label: int | None = None  # of the whole example, predicted at its first token
+    label: int | None = None  # of the whole example
+    label_place: int = 0  # the position whose hidden state predicts the label
 
     @classmethod
-    def next_token(cls, tokens: np.ndarray, trained: np.ndarray) -> "Example":
+    def next_token(cls, tokens: np.ndarray, trained: np.ndarray, label: int | None = None) -> "Example":
         """The last token is a target only, so it is not fed in."""
         tokens = tokens.astype(np.int64)
-        return cls(tokens[:-1], np.where(trained[1:], tokens[1:], IGNORED))
+        return cls(tokens[:-1], np.where(trained[1:], tokens[1:], IGNORED), label=label)
+
+    @property
+    def size(self) -> "Size":
+        return Size(len(self.tokens), int(np.count_nonzero(self.targets != IGNORED)), self.label)
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
+    """What every rank must know of an example, also of one that it does not compute."""
+
     tokens: int
-    terms: dict[str, int]  # for each loss term, how many predictions the example adds
+    targets: int
+    label: int | None = None
+
+
+# What one row gives, and what `globalBatchSize` counts: one example, a preference pair, or the turns of one chat.
+Group = tuple[Example, ...]
+GroupSize = tuple[Size, ...]
 
 
 class Dataset(Protocol):
-    """Random access to examples. Each rank sizes all examples of a step, but builds only its own."""
+    """Random access to groups. Each rank sizes all groups of a step, but builds only its own."""
 
     def __len__(self) -> int: ...
 
-    def size(self, index: int, epoch: int) -> Size: ...
+    def size(self, index: int, epoch: int) -> GroupSize: ...
 
-    def example(self, index: int, epoch: int) -> Example: ...
+    def group(self, index: int, epoch: int) -> Group: ...
 
 
 @dataclass(frozen=True)
 class Draw:
+    """One group of a dataset, not yet built."""
+
     dataset: Dataset
     index: int
     epoch: int = 0
 
-    def size(self) -> Size:
+    def size(self) -> GroupSize:
         return self.dataset.size(self.index, self.epoch)
 
-    def example(self) -> Example:
-        return self.dataset.example(self.index, self.epoch)
+    def group(self) -> Group:
+        return self.dataset.group(self.index, self.epoch)
 
 
 class Tokens(Protocol):

@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.paths import StoragePath
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents + 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def is_index(file: Place) -> bool:
+def is_index(file: StoragePath) -> bool:
     if not file.exists():
         return False
     with file.open() as content:

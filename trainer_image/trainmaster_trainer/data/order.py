@@ -1,26 +1,15 @@
 """The order of examples: a pure function of seed and position, so there is no loader state to save or lose."""
 
 import bisect
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-import numpy as np
-
-from trainmaster_trainer.data.examples import Dataset, Draw, Example, Size
+from trainmaster_trainer.data.examples import Dataset, Draw, Group, GroupSize
+from trainmaster_trainer.runtime.seeds import derive_seed
 
 _MASK = (1 << 64) - 1
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
-
-
-def random_state(*parts: object) -> np.random.RandomState:
-    """NumPy's legacy generator, the one whose output it promises never to change."""
-    return np.random.RandomState(divmod(derive_seed(*parts), 1 << 32))
 
 
 def _mix(value: int) -> int:
@@ -59,11 +48,11 @@ class Subset:
         position = self.start + index
         return position if self.seed is None else permute(position, len(self.dataset), self.seed)
 
-    def size(self, index: int, epoch: int) -> Size:
+    def size(self, index: int, epoch: int) -> GroupSize:
         return self.dataset.size(self._original(index), epoch)
 
-    def example(self, index: int, epoch: int) -> Example:
-        return self.dataset.example(self._original(index), epoch)
+    def group(self, index: int, epoch: int) -> Group:
+        return self.dataset.group(self._original(index), epoch)
 
 
 class Joined:
@@ -78,11 +67,11 @@ class Joined:
         part = bisect.bisect_right(self._starts, index) - 1
         return Draw(self._datasets[part], index - self._starts[part], epoch)
 
-    def size(self, index: int, epoch: int) -> Size:
+    def size(self, index: int, epoch: int) -> GroupSize:
         return self._locate(index, epoch).size()
 
-    def example(self, index: int, epoch: int) -> Example:
-        return self._locate(index, epoch).example()
+    def group(self, index: int, epoch: int) -> Group:
+        return self._locate(index, epoch).group()
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.files.source import FileSource, find_files
 from trainmaster_trainer.data.rows import Columns, Row
-from trainmaster_trainer.hub import hub_errors
-from trainmaster_trainer.storage import Place, describe_missing
+from trainmaster_trainer.storage.hub import hub_errors
+from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 
 class Source(Protocol):
@@ -27,8 +28,8 @@ class Source(Protocol):
 class TokenSource:
     field: str
     name: str
-    tokens: Place
-    index: Place
+    tokens: StoragePath
+    index: StoragePath
 
     def contents(self) -> dict[str, str]:
         return {file.location: file.digest() for file in (self.tokens, self.index)}
@@ -88,7 +89,7 @@ def find_source(
         return HubSource(field, entry, entry.split or default_split, pins[pin])
 
     prefix = entry.source.removesuffix(".bin").removesuffix(".idx")
-    pair = [Place.of(f"{prefix}.{ending}", volumes) for ending in ("bin", "idx")]
+    pair = [locate(f"{prefix}.{ending}", volumes) for ending in ("bin", "idx")]
     if entry.format == "tokens" or (entry.format is None and pair[1].exists()):
         if missing := [file for file in pair if not file.exists()]:
             raise Failure(Reason.DATA_NOT_FOUND, f"{field}.source: {describe_missing(missing[0])} Fix the path.")

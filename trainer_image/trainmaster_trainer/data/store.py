@@ -1,50 +1,66 @@
 """Tokenized rows in memory-mapped files, written once and shared by all ranks and attempts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from trainmaster_trainer.data.examples import TOKEN_LOSS, Example, Size
+from trainmaster_trainer.data.examples import Example, Group, GroupSize, Size
 
-_FILES = {"tokens": np.uint32, "trained": np.bool_, "ends": np.int64}
+# `ends` has the end of each sequence among the tokens, and `groups` the end of each group among the sequences.
+FILES = {"tokens": np.uint32, "trained": np.bool_, "ends": np.int64, "labels": np.int32, "groups": np.int64}
+_NO_LABEL = -1
 
 
 @dataclass(frozen=True)
 class Tokenized:
     tokens: list[int]
     trained: list[bool]
+    label: int | None = None
 
 
-def write_store(folder: Path, rows: Iterable[Tokenized]) -> None:
-    end = 0
-    with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "trained").open("wb") as trained,
-        (folder / "ends").open("wb") as ends,
-    ):
-        ends.write(np.int64(0).tobytes())
-        for row in rows:
-            end += len(row.tokens)
-            tokens.write(np.array(row.tokens, np.uint32).tobytes())
-            trained.write(bytes(row.trained))
-            ends.write(np.int64(end).tobytes())
+def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+
+        def write(**values: object) -> None:
+            for name, value in values.items():
+                files[name].write(np.array(value, FILES[name]).tobytes())
+
+        end = count = 0
+        write(ends=0, groups=0)
+        for group in groups:
+            for each in group:
+                end, count = end + len(each.tokens), count + 1
+                label = _NO_LABEL if each.label is None else each.label
+                write(tokens=each.tokens, trained=each.trained, ends=end, labels=label)
+            write(groups=count)
 
 
 class StoredExamples:
     def __init__(self, folder: Path) -> None:
-        self._tokens, self._trained, self._ends = (
-            np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in _FILES.items()
+        self._tokens, self._trained, self._ends, self._labels, self._groups = (
+            np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()
         )
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._groups) - 1
 
-    def size(self, index: int, epoch: int) -> Size:
-        start, end = self._ends[index : index + 2]
-        return Size(int(end - start) - 1, {TOKEN_LOSS: int(np.count_nonzero(self._trained[start + 1 : end]))})
+    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray, int | None]]:
+        """A group's tokens, marks and labels, as they were stored."""
+        found = []
+        for number in range(*self._groups[index : index + 2]):
+            span, label = slice(*self._ends[number : number + 2]), int(self._labels[number])
+            found.append((self._tokens[span], self._trained[span], None if label == _NO_LABEL else label))
+        return found
 
-    def example(self, index: int, epoch: int) -> Example:
-        start, end = self._ends[index : index + 2]
-        return Example.next_token(self._tokens[start:end], self._trained[start:end])
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return tuple(
+            Size(len(tokens) - 1, int(np.count_nonzero(trained[1:])), label)
+            for tokens, trained, label in self.sequences(index)
+        )
+
+    def group(self, index: int, epoch: int) -> Group:
+        return tuple(Example.next_token(*sequence) for sequence in self.sequences(index))

@@ -44,7 +44,9 @@ def _limited() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def render(tokenizer: Any, row: Row, messages: list[Json], tools: list[Json] | None, invite: bool = False) -> str:
+def render(
+    tokenizer: Any, row: Row, messages: list[Json], tools: list[Json] | None, generation_prompt: bool = False
+) -> str:
     if not tokenizer.chat_template:
         raise Failure(
             Reason.INVALID_SPEC,
@@ -53,7 +55,9 @@ def render(tokenizer: Any, row: Row, messages: list[Json], tools: list[Json] | N
         )
     try:
         with _limited():
-            return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=invite)
+            return tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=generation_prompt
+            )
     except jinja2.TemplateSyntaxError as error:
         raise Failure(Reason.INVALID_SPEC, f"spec.data.chatTemplate: line {error.lineno}: {error.message}") from error
     except (_OutOfTime, MemoryError) as error:

@@ -9,12 +9,13 @@ import torch
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter
-from trainmaster_trainer.data.batches import Batching, Share
+from trainmaster_trainer.data.batching import Batching, RankBatch
 from trainmaster_trainer.engines.attention import VarlenKernel, varlen_kernel
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import FirstWeights
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.objectives.base import Objective
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.paths import StoragePath
 
 COMPUTE_DTYPES = {
     "fp32": torch.float32,
@@ -30,9 +31,10 @@ class EngineInputs:
     plan: Plan
     model: ModelDescription
     world: World
+    objective: Objective
     adapter: Adapter | None
     weights: FirstWeights | None  # None if they all come from the checkpoint
-    checkpoint: Place | None
+    checkpoint: StoragePath | None
     warn: Callable[[str], None]
 
     @property
@@ -46,7 +48,7 @@ class EngineInputs:
     @property
     def shapes_vary(self) -> bool:
         """Whether passes differ in their numbers of tokens or targets."""
-        return self.spec.task != "pretrain" or self.model.is_encoder
+        return not self.spec.kind.reads_documents or self.model.is_encoder
 
     @property
     def kernel(self) -> VarlenKernel | None:
@@ -57,6 +59,7 @@ class EngineInputs:
 class StepResult:
     loss: float
     grad_norm: float
+    metrics: dict[str, float]  # the objective's
     loss_scale: float | None = None  # in fp16
 
 
@@ -73,18 +76,19 @@ class Engine(Protocol):
     """Every method is called on all ranks together, and gives each the same answer."""
 
     batching: Batching
+    objective: Objective
     before_update: Callable[[], None]  # called just before the training state changes
 
-    def step(self, share: Share, learning_rate: float, seed: int) -> StepResult:
+    def step(self, rank_batch: RankBatch, learning_rate: float, seed: int) -> StepResult:
         """One optimizer step. If the loss or the gradient is not finite, the weights are left as they were."""
 
-    def evaluate(self, share: Share) -> dict[str, float]:
-        """Each loss term's sum over all ranks, without dropout."""
+    def evaluate(self, rank_batch: RankBatch) -> list[float]:
+        """The objective's sums over all ranks, without dropout."""
 
-    def save(self, folder: Place, background: bool) -> PendingSave:
+    def save(self, folder: StoragePath, background: bool) -> PendingSave:
         """Begins to write the training state, in a form that any number of ranks can load."""
 
-    def load(self, folder: Place) -> None:
+    def load(self, folder: StoragePath) -> None:
         """Replaces the training state."""
 
     def adapter_weights(self) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Plan
 from trainmaster_trainer.engines.base import Engine, EngineInputs
 from trainmaster_trainer.engines.fsdp2.engine import Fsdp2Engine
-from trainmaster_trainer.world import World
+from trainmaster_trainer.runtime.world import World
 
 
 def engine_for(plan: Plan, world: World) -> Callable[[EngineInputs], Engine]:

@@ -6,40 +6,50 @@ from collections.abc import Callable
 
 import torch
 
-from trainmaster_trainer.data.batches import Share
+from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, StepResult
 from trainmaster_trainer.engines.scaling import LossScale
+from trainmaster_trainer.objectives.base import Factors
 
 
 class SteppingEngine(ABC):
     def __init__(self, inputs: EngineInputs) -> None:
-        self._world = inputs.world
+        self._world, self.objective = inputs.world, inputs.objective
         self.before_update: Callable[[], None] = lambda: None
         self._clip = inputs.spec.optimizer.gradient_clip
         self._scale = LossScale.for_precision(inputs.plan.precision, inputs.spec.training.loss_scale)
-        if inputs.spec.task != "pretrain":
+        if not inputs.spec.kind.reads_documents:
             # Examples differ in length, and cuDNN's attention compiles a kernel for each new shape.
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     @abstractmethod
-    def _accumulate(self, share: Share, factors: dict[str, float], seed: int) -> tuple[float, float]:
-        """From no gradient to that of the terms' sums times their factors.
+    def _accumulate(self, rank_batch: RankBatch, factors: Factors, seed: int) -> tuple[float, float, list[float]]:
+        """Computes the gradient from zero. Returns the loss, the gradient's norm and the objective's sums."""
 
-        Returns that loss, and the gradient's norm.
-        """
+    @abstractmethod
+    def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]: ...
 
     @abstractmethod
     def _update(self, learning_rate: float, gradient_factor: float) -> None: ...
 
-    def step(self, share: Share, learning_rate: float, seed: int) -> StepResult:
+    @torch.no_grad()
+    def evaluate(self, rank_batch: RankBatch) -> list[float]:
+        return self._evaluate(rank_batch, dict.fromkeys(self.objective.total_counts(rank_batch.sizes), 1.0))
+
+    def step(self, rank_batch: RankBatch, learning_rate: float, seed: int) -> StepResult:
+        counts = self.objective.total_counts(rank_batch.sizes)
         while True:
             scale = self._scale.value
-            factors = {term: scale / max(1, count) for term, count in share.global_terms.items()}
-            loss, norm = (value / scale for value in self._accumulate(share, factors, seed))
+            loss, norm, sums = self._accumulate(
+                rank_batch, {name: scale / count for name, count in counts.items()}, seed
+            )
+            loss, norm = loss / scale, norm / scale
             if math.isfinite(loss) and math.isfinite(norm):
                 self.before_update()
                 self._update(learning_rate, (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / scale)
                 self._scale.note_good_step()
             elif math.isfinite(loss) and self._scale.back_off():
                 continue
-            return StepResult(loss, norm, scale if self._scale.growth_interval else None)
+            return StepResult(
+                loss, norm, self.objective.metrics(sums, counts), scale if self._scale.growth_interval else None
+            )

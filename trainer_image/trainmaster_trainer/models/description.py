@@ -15,11 +15,10 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster.planning.plan import DEFAULT_SEQUENCE_LENGTH
 from trainmaster.planning.presets import PRESETS
-from trainmaster.planning.shapes import ENCODERS, Shape, check_limits, expected_shape
+from trainmaster.planning.shapes import Shape, check_limits, expected_shape
+from trainmaster_trainer.models.families import Family, family_of
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.tokenizer import load_tokenizer
-
-_AUTO_CLASSES = {"bert": "AutoModelForPreTraining", "megatron-bert": "AutoModelForMaskedLM"}
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,12 @@ class ModelDescription:
         return Shape.of(self.text_config.to_dict())
 
     @property
-    def is_encoder(self) -> bool:
-        return self.config.model_type in ENCODERS
+    def family(self) -> Family:
+        return family_of(self.config)
 
     @property
-    def has_sentence_head(self) -> bool:
-        return self.config.model_type == "bert"
+    def is_encoder(self) -> bool:
+        return self.family.is_encoder
 
     def require_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -62,7 +61,7 @@ class ModelDescription:
 
     def skeleton(self) -> Any:
         """The Hugging Face model on the meta device: names and shapes, without memory."""
-        auto = getattr(transformers, _AUTO_CLASSES.get(self.config.model_type, "AutoModelForCausalLM"))
+        auto = getattr(transformers, self.family.auto_class)
         with torch.device("meta"):
             return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
@@ -135,7 +134,7 @@ def _check_kind(spec: Spec, config: Any) -> None:
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (
         is_encoder or config.is_encoder_decoder
     )
-    if not is_causal and config.model_type not in ENCODERS:
+    if not is_causal and not family_of(config).is_encoder:
         raise Failure(
             Reason.UNSUPPORTED_MODEL,
             f"spec.model.source: {spec.model.source} is a {config.model_type} model. "

@@ -10,9 +10,10 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.hub import hub_errors
-from trainmaster_trainer.output.folder import without_outputs
-from trainmaster_trainer.storage import Place, describe_missing
+from trainmaster_trainer.storage.hub import hub_errors
+from trainmaster_trainer.storage.layout import without_outputs
+from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -37,8 +38,8 @@ class ModelFiles:
         return self._repository or self._folder.url
 
     @property
-    def _folder(self) -> Place:
-        folder = Place.of(self.location, self.volumes)
+    def _folder(self) -> StoragePath:
+        folder = locate(self.location, self.volumes)
         if not folder.is_folder():
             problem = f"{self.location} is a file; name its folder." if folder.exists() else describe_missing(folder)
             raise Failure(Reason.MODEL_NOT_FOUND, f"{self.field}: {problem} A hub model is written hf://org/name.")

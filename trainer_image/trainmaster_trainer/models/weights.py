@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.data.order import derive_seed
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.runtime.seeds import derive_seed
 
 # Many published BERTs were saved without the sentence head, which is then learned anew.
 MAY_BE_MISSING = re.compile(r"pooler\.|seq_relationship\.")
@@ -89,3 +90,8 @@ class FirstWeights:
             self._skeleton._init_weights(self._skeleton.get_submodule(".".join(path[:depth])))
         assign(self._skeleton, name, meta)
         return parameter.detach()
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(0o644)  # safetensors leaves it readable to its writer alone

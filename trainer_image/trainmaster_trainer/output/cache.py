@@ -4,23 +4,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainmaster.api.base import Json
-from trainmaster_trainer.output.folder import CACHED, OutputFolder
-from trainmaster_trainer.output.markers import MARKER, MARKER_FILES, commit, read_commit
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.storage.layout import CACHED
+from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_commit
+from trainmaster_trainer.storage.paths import StoragePath
 
 # All that tasks write there. Nothing else is ever deleted.
-_FILES = rf"tokens|trained|ends|formats|text\.(bin|idx)|{MARKER_FILES}"
+_FILES = rf"tokens|trained|ends|labels|groups|formats|text\.(bin|idx)|{MARKER_FILES}"
 
 
-def _checksums(folder: Place, names: list[str]) -> dict[str, int]:
+def _checksums(folder: StoragePath, names: list[str]) -> dict[str, int]:
     return {name: (folder / name).checksum() for name in names}
 
 
-def _is_intact(folder: Place, record: Json) -> bool:
-    return _checksums(Place(str(folder.fetch()), folder.location), list(record["files"])) == record.get("checksums")
+def _is_intact(folder: StoragePath, record: Json) -> bool:
+    return _checksums(StoragePath(str(folder.fetch()), folder.location), list(record["files"])) == record.get(
+        "checksums"
+    )
 
 
-def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tuple[Place, Json]:
+def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tuple[StoragePath, Json]:
     """The folder that `build` filled for this key, in this launch or an earlier one, and what it returned."""
     cache = output.root / "cache"
     for folder in (folder for folder in cache.children() if CACHED.fullmatch(folder.name)):
@@ -28,7 +31,7 @@ def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tup
         if record and is_wanted and _is_intact(folder, record):
             return folder, record["result"]
         if is_wanted or not record:
-            output.check_claim()
+            output.check_lock()
             (folder / MARKER).remove()
             folder.remove_files(_FILES)
     folder = cache / f"{key}-w{output.writer}"

@@ -12,10 +12,11 @@ from trainmaster.api.base import Json, Record
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Checkpoint, Progress, SavedCheckpoints
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.output.folder import CHECKPOINT, OutputFolder
-from trainmaster_trainer.output.markers import MARKER, MARKER_FILES, commit, read_commit
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.layout import CHECKPOINT
+from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_commit
+from trainmaster_trainer.storage.paths import StoragePath
 
 # All that the engines write there. Nothing else is ever deleted.
 _FILES = rf"__\d+_\d+\.distcp|\.metadata(\.tmp|\.bck)?|common\.pt|metadata\.json|{MARKER_FILES}"
@@ -30,10 +31,11 @@ class LoopState(Record):
     validation_loss: float | None = None
     validated_step: int | None = None
     test_loss: float | None = None
-    lowest_loss: float | None = None  # with the next, for early stopping
+    metrics: dict[str, float] = {}  # the latest of the objective's others
+    lowest_loss: float | None = None  # this and the count below are for early stopping
     validations_since_lowest: int = 0
     owes_validation: bool = False  # it was stopped in the middle of one
-    job: str = ""  # whose time the next is
+    job: str = ""  # the UID of the TrainingJob that trained_seconds belongs to
     trained_seconds: float = 0.0
     saved_at: datetime | None = None
 
@@ -45,12 +47,13 @@ class LoopState(Record):
         """With few enough digits for a column of `kubectl get`."""
         losses = {name: getattr(self, name) for name in ("loss", "validation_loss", "test_loss")}
         rounded: Json = {name: float(f"{loss:.5g}") for name, loss in losses.items() if loss is not None}
+        rounded["metrics"] = {name: float(f"{value:.5g}") for name, value in self.metrics.items()} or None
         return Progress(step=self.step, max_steps=max_steps, trained_seconds=round(self.trained_seconds, 2), **rounded)
 
 
 @dataclass(frozen=True)
 class Saved:
-    folder: Place
+    folder: StoragePath
     state: LoopState
     checksums: dict[str, int] = field(default_factory=dict, compare=False)
     run: Json | None = field(default=None, compare=False)  # run.json as it was then
@@ -64,7 +67,7 @@ class Saved:
         )
 
 
-def _read(folder: Place) -> Saved | None:
+def _read(folder: StoragePath) -> Saved | None:
     if record := read_commit(folder):
         with contextlib.suppress(ValidationError):
             state, checksums = LoopState.model_validate(record), record.get("checksums", {})
@@ -74,7 +77,7 @@ def _read(folder: Place) -> Saved | None:
     return None
 
 
-def discard(folder: Place) -> None:
+def discard(folder: StoragePath) -> None:
     (folder / MARKER).remove()  # first, so that what a crash leaves is not taken for damage
     folder.remove_files(_FILES)
 
@@ -88,12 +91,12 @@ class CheckpointStore:
         self._world = world
         self._kept, self._damaged = world.on_leader(self._survey)
 
-    def _folders(self) -> list[Place]:
+    def _folders(self) -> list[StoragePath]:
         """Oldest first."""
         named = [(match, folder) for folder in self._root.children() if (match := CHECKPOINT.fullmatch(folder.name))]
         return [folder for match, folder in sorted(named, key=lambda item: (int(item[0][1]), int(item[0][2])))]
 
-    def _survey(self) -> tuple[list[Saved], list[Place]]:
+    def _survey(self) -> tuple[list[Saved], list[StoragePath]]:
         """Those that look whole, and those that were committed and are no longer."""
         whole, damaged = [], []
         for folder in self._folders():
@@ -102,7 +105,7 @@ class CheckpointStore:
             elif (folder / MARKER).exists():
                 damaged.append(folder)
             else:  # its writer is dead or has been replaced, and the space may be needed
-                self._output.check_claim()
+                self._output.check_lock()
                 discard(folder)
         return whole, damaged
 
@@ -159,11 +162,11 @@ class CheckpointStore:
         candidate = Saved(self._root, state)
         return candidate in self._best([*self._kept, candidate])
 
-    def folder_for(self, step: int) -> Place:
+    def folder_for(self, step: int) -> StoragePath:
         # The writer's number keeps a stale pod's files out of its successor's checkpoint.
         return self._root / f"step-{step:08d}-w{self._output.writer}"
 
-    def commit(self, saved: Saved) -> list[Place]:
+    def commit(self, saved: Saved) -> list[StoragePath]:
         """Returns, on rank 0, the folders that are no longer wanted."""
         candidates = [*(each for each in self._kept if each.state.step != saved.state.step), saved]
         kept = [each for each in candidates if each in (*candidates[-self._keep_last :], *self._best(candidates))]
@@ -171,15 +174,15 @@ class CheckpointStore:
         self._kept = kept
         return unwanted or []
 
-    def _commit(self, saved: Saved, kept: list[Saved]) -> list[Place]:
+    def _commit(self, saved: Saved, kept: list[Saved]) -> list[StoragePath]:
         folders = self._folders()  # listed before the check, so that none of a successor's is among them
-        self._output.check_claim()
+        self._output.check_lock()
         names = [name for name in saved.folder.sizes() if re.fullmatch(_FILES, name)]
         small = {name: (saved.folder / name).checksum() for name in names if name not in saved.checksums}
         commit(saved.folder, saved.state.to_json() | {"checksums": saved.checksums | small, "run": saved.run}, names)
         return [folder for folder in folders if folder not in {each.folder for each in kept}]
 
-    def remove(self, folders: list[Place]) -> None:
+    def remove(self, folders: list[StoragePath]) -> None:
         for folder in folders:
-            self._output.check_claim()
+            self._output.check_lock()
             discard(folder)

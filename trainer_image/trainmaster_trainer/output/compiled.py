@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 from torch.compiler._cache import CacheArtifactManager
 
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 def _everything_compiled() -> tuple[bytes, list[str]]:
@@ -30,12 +30,14 @@ class CompileCache:
         self._output, self._world = output, world
         self._graphs_kept = 0
 
-    def _file(self, rank: int) -> Place:
+    def _file(self, rank: int) -> StoragePath:
         return self._output.root / (f"compiled-{rank}.bin" if rank else "compiled.bin")
 
     def restore(self) -> None:
         def unpack() -> None:
-            if file := next(filter(Place.exists, map(self._file, (self._world.rank, self._world.local_rank))), None):
+            if file := next(
+                filter(StoragePath.exists, map(self._file, (self._world.rank, self._world.local_rank))), None
+            ):
                 with file.open() as stored:
                     checksum, content = stored.read(4), stored.read()
                 if checksum == zlib.crc32(content).to_bytes(4):  # otherwise it is compiled again
@@ -55,7 +57,7 @@ class CompileCache:
 
         def write() -> None:
             if content and is_first:
-                self._output.check_claim()
+                self._output.check_lock()
                 self._file(self._world.rank).write(zlib.crc32(content).to_bytes(4) + content)
 
         self._world.on_every_rank(write)

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from trainmaster_trainer.data.chat import end_of_turn
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.models.weights import write_tensors
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.paths import StoragePath
 
 _SHARD_BYTES = 4_000_000_000
 
 
 def write_model(
-    folder: Place,
+    folder: StoragePath,
     weights: Iterator[tuple[str, torch.Tensor]],
     model: ModelDescription,
     dtype: torch.dtype,
@@ -69,12 +69,7 @@ def _shards(
     yield shard, size, True
 
 
-def write_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:
-    save_file(tensors, file, metadata={"format": "pt"})
-    file.chmod(0o644)  # safetensors leaves it readable to its writer alone
-
-
-def _write_shard(shard: dict[str, torch.Tensor], folder: Place, name: str) -> None:
+def _write_shard(shard: dict[str, torch.Tensor], folder: StoragePath, name: str) -> None:
     write_tensors(shard, folder.staging() / name)
     folder.publish()
 

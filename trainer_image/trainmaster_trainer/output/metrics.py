@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 
@@ -11,16 +12,16 @@ from torch.utils.tensorboard import SummaryWriter
 from trainmaster.api.base import Json
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.tracking import WandbTracker
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.paths import StoragePath
 
 _NAME = "metrics.jsonl"
 _SYNC_SECONDS = 300
-_TAGS = {
-    "loss": "train/loss",
-    "learningRate": "train/learning_rate",
-    "gradNorm": "train/grad_norm",
-    "seconds": "train/step_seconds",
-}
+
+
+def _tag(key: str) -> str:
+    """`validationMacroF1` is charted as validation/macro_f1, and `gradNorm` as train/grad_norm."""
+    name = re.sub(r"[A-Z]", lambda capital: f"_{capital[0].lower()}", "stepSeconds" if key == "seconds" else key)
+    return name.replace("_", "/", 1) if name.startswith("validation_") else f"train/{name}"
 
 
 def _parsed(line: bytes) -> Json | None:
@@ -31,7 +32,7 @@ def _parsed(line: bytes) -> Json | None:
     return None
 
 
-def _lines(root: Place) -> list[tuple[bytes, Json | None]]:
+def _lines(root: StoragePath) -> list[tuple[bytes, Json | None]]:
     """Each with what it says, or None if it is not a step's."""
     if not (root / _NAME).exists():
         return []
@@ -39,11 +40,11 @@ def _lines(root: Place) -> list[tuple[bytes, Json | None]]:
         return [(line, _parsed(line)) for line in lines]
 
 
-def last_logged_step(root: Place) -> int:
+def last_logged_step(root: StoragePath) -> int:
     return max((entry["step"] for _, entry in _lines(root) if entry), default=0)
 
 
-def validation_losses(root: Place) -> dict[int, float]:
+def validation_losses(root: StoragePath) -> dict[int, float]:
     return {entry["step"]: entry["validationLoss"] for _, entry in _lines(root) if entry and "validationLoss" in entry}
 
 
@@ -56,7 +57,7 @@ def rewind_log(output: OutputFolder, step: int, exported_step: int, warn: Callab
         entry is None and (line.endswith(b"\n") or not line.startswith(b'{"step"'[: len(line)]))
         for line, entry in lines
     )
-    output.check_claim()
+    output.check_lock()
     if damaged or any(entry and step < entry["step"] <= exported_step for _, entry in lines):
         (copy := output.name_beside(file, "damaged" if damaged else "before")).write(
             b"".join(line for line, _ in lines)
@@ -93,24 +94,24 @@ class MetricsLog:
 
     def write(self, line: Json) -> None:
         self._append(line)
-        scalars = {tag: line[key] for key, tag in _TAGS.items() if key in line}
-        self._track(scalars | {"train/tokens_per_second": line["tokens"] / line["seconds"]}, line["step"])
+        self._track(line | {"tokensPerSecond": line["tokens"] / line["seconds"]}, line["step"])
         if time.monotonic() - self._synced_at > _SYNC_SECONDS:
             self.sync()
 
-    def add_validation(self, step: int, loss: float) -> None:
+    def add_to_step(self, step: int, metrics: Json) -> None:
         """To the last line, which an earlier attempt may have written."""
         self.open()
         if self._last_line and json.loads(self._last_line)["step"] == step:
             self._file.truncate(self._file.seek(0, os.SEEK_END) - len(self._last_line))
-            self._append(json.loads(self._last_line) | {"validationLoss": loss})
-        self._track({"validation/loss": loss}, step)
+            self._append(json.loads(self._last_line) | metrics)
+        self._track(metrics, step)
 
     def _append(self, line: Json) -> None:
         self._last_line = json.dumps(line).encode() + b"\n"
         self._file.write(self._last_line)
 
-    def _track(self, scalars: Json, step: int) -> None:
+    def _track(self, metrics: Json, step: int) -> None:
+        scalars = {_tag(key): value for key, value in metrics.items() if key != "step"}
         for tag, value in scalars.items():
             self._board.add_scalar(tag, value, step)
         if self._tracker:
@@ -119,7 +120,7 @@ class MetricsLog:
     def sync(self) -> None:
         """Comes before each commit, so that no checkpoint is ahead of the log."""
         self.open()
-        self._output.check_claim()
+        self._output.check_lock()
         os.fsync(self._file.fileno())
         if not self._stored.is_local:  # S3 cannot append
             self._stored.write(self._local.read_bytes())

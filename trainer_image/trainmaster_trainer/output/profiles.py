@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 
 from trainmaster.api.profiling import Profiling
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.paths import StoragePath
 
 _ALLOCATIONS_KEPT = 100_000
 
 
 class Profiler:
-    def __init__(self, settings: Profiling | None, root: Place, world: World) -> None:
+    def __init__(self, settings: Profiling | None, root: StoragePath, world: World) -> None:
         self._settings, self._folder, self._world = settings, root / "profiles", world
         self._recording: contextlib.ExitStack | None = None
         if settings and settings.memory_snapshot:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from trainmaster.api.base import Json
 from trainmaster.api.identity import differences
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.output.folder import CHECKPOINT, EXPORTS, NEXT_EXPORT, OutputFolder, has_been_claimed
-from trainmaster_trainer.output.markers import MARKER, read_marker, read_versioned, write_versioned
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.storage.layout import CHECKPOINT, EXPORTS, NEXT_EXPORT, has_had_a_writer
+from trainmaster_trainer.storage.markers import MARKER, read_marker, read_versioned, write_versioned
+from trainmaster_trainer.storage.paths import StoragePath
 
 # What an entry of `history` holds besides its first step. The last entry's are repeated at the top.
 _SETTINGS = ("spec", "plan", "maxSteps", "schedule", "libraries")
@@ -16,21 +17,21 @@ _OF_A_RESULT = ("result", "progress", "warnings")
 _NEW_FOLDER = "give output.location a new folder. Nothing was touched."
 
 
-def _result_folders(root: Place) -> Iterator[Place]:
+def _result_folders(root: StoragePath) -> Iterator[StoragePath]:
     yield from (folder for folder in (root / "checkpoints").children() if CHECKPOINT.fullmatch(folder.name))
     yield from (folder for folder in root.children() if folder.name in EXPORTS or NEXT_EXPORT.fullmatch(folder.name))
 
 
-def has_results(root: Place) -> bool:
+def has_results(root: StoragePath) -> bool:
     return any((folder / MARKER).exists() for folder in _result_folders(root))
 
 
-def _stored(root: Place) -> Json | None:
+def _stored(root: StoragePath) -> Json | None:
     record = read_versioned(root / "run.json")
     return record if record and isinstance(record.get("fingerprint"), dict) else None
 
 
-def find_run(root: Place) -> Json:
+def find_run(root: StoragePath) -> Json:
     """run.json, or if that is lost, the newest copy that a checkpoint or an export holds. Empty if there is none."""
     if record := _stored(root):
         return _with_history(record)
@@ -47,7 +48,7 @@ def history_up_to(record: Json, step: int) -> list[Json]:
     return [entry for entry in record.get("history", ()) if entry["firstStep"] <= step]
 
 
-def check_same_run(root: Place, fingerprint: Json) -> None:
+def check_same_run(root: StoragePath, fingerprint: Json) -> None:
     """A folder without results can be taken over: an earlier job may have failed on a typing mistake."""
     if not (earlier := find_run(root)):
         if taken := next(_not_provably_ours(root), None):
@@ -62,9 +63,9 @@ def check_same_run(root: Place, fingerprint: Json) -> None:
         )
 
 
-def _not_provably_ours(root: Place) -> Iterator[Place]:
+def _not_provably_ours(root: StoragePath) -> Iterator[StoragePath]:
     yield from (folder for folder in _result_folders(root) if (folder / MARKER).exists())
-    if not has_been_claimed(root):
+    if not has_had_a_writer(root):
         yield from (root / name for name in (*EXPORTS, "checkpoints") if (root / name).children())
         yield from (root / name for name in ("run.json", "metrics.jsonl", "compiled.bin") if (root / name).exists())
 
@@ -120,7 +121,7 @@ class RunRecord:
         file, stored = self.output.root / "run.json", _stored(self.output.root)
         if stored and {"formatVersion": stored["formatVersion"]} | self.content == _with_history(stored):
             return
-        self.output.check_claim()
+        self.output.check_lock()
         if stored is None and file.exists():
             file.move_to(kept := self.output.name_beside(file, "damaged"))
             self.warn(f"{file.location} was damaged, and has been rebuilt. What it held is in {kept.name}.")

@@ -10,10 +10,11 @@ import re
 from collections.abc import Callable, Iterator
 
 from trainmaster.api.base import Json
-from trainmaster_trainer.output.folder import NEXT_EXPORT, OutputFolder
-from trainmaster_trainer.output.markers import MARKER, MARKER_FILES, commit, read_marker, write_versioned
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.layout import NEXT_EXPORT
+from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_marker, write_versioned
+from trainmaster_trainer.storage.paths import StoragePath
 
 Warn = Callable[[str], None]
 _LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json")
@@ -24,14 +25,14 @@ def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".safetensors.index.json", "prompts.json"))
 
 
-def unchanged_files(folder: Place, marker: Json) -> list[str]:
+def unchanged_files(folder: StoragePath, marker: Json) -> list[str]:
     """Those of the marker's that are still as they were written."""
     sizes, digests = folder.sizes(), marker.get("digests", {})
     same_size = (name for name, size in marker.get("files", {}).items() if sizes.get(name) == size)
     return [name for name in same_size if name not in digests or (folder / name).digest(_SAMPLE_BYTES) == digests[name]]
 
 
-def read_export(folder: Place) -> Json | None:
+def read_export(folder: StoragePath) -> Json | None:
     """None unless its weights are whole. Its other files are the user's to edit."""
     marker = read_marker(folder)
     weights = {name for name in marker["files"] if is_weights(name)} if marker else set()
@@ -39,14 +40,14 @@ def read_export(folder: Place) -> Json | None:
 
 
 @contextlib.contextmanager
-def replacing(output: OutputFolder, name: str, record: Json, world: World, warn: Warn) -> Iterator[Place]:
+def replacing(output: OutputFolder, name: str, record: Json, world: World, warn: Warn) -> Iterator[StoragePath]:
     """Entered by all ranks. Gives the folder to write the new files in."""
     staged, target = output.root / f".next-{name}-w{output.writer}", output.root / name
 
     def finish() -> None:
         staged.publish()
         digests = {file: (staged / file).digest(_SAMPLE_BYTES) for file in staged.sizes()}
-        output.check_claim()
+        output.check_lock()
         commit(staged, record | {"digests": digests, "replaces": unchanged_files(target, read_marker(target) or {})})
         _switch(output, staged, target, warn)
 
@@ -63,11 +64,11 @@ def replacing(output: OutputFolder, name: str, record: Json, world: World, warn:
 def finish_switches(output: OutputFolder, warn: Warn) -> None:
     named = [(match, folder) for folder in output.root.children() if (match := NEXT_EXPORT.fullmatch(folder.name))]
     for match, staged in sorted(named, key=lambda item: int(item[0][2])):
-        output.check_claim()
+        output.check_lock()
         _switch(output, staged, output.root / match[1], warn)
 
 
-def _switch(output: OutputFolder, staged: Place, target: Place, warn: Warn) -> None:
+def _switch(output: OutputFolder, staged: StoragePath, target: StoragePath, warn: Warn) -> None:
     if marker := read_marker(staged):
         ours, present = marker.pop("replaces"), target.sizes()
         waiting = marker["files"].keys() & staged.sizes().keys()
@@ -88,7 +89,7 @@ def _switch(output: OutputFolder, staged: Place, target: Place, warn: Warn) -> N
     staged.remove_files(".*")
 
 
-def _beside_the_users(output: OutputFolder, file: Place, warn: Warn) -> Place:
+def _beside_the_users(output: OutputFolder, file: StoragePath, warn: Warn) -> StoragePath:
     """Where to put our file, now that the user's has its name. Only weights must have it."""
     if is_weights(file.name):
         file.move_to(kept := output.name_beside(file, "before"))
@@ -105,7 +106,7 @@ def retire(output: OutputFolder, name: str, marker: Json, warn: Warn) -> None:
     target = output.root / f"{name}-step-{marker['weightsStep']}"
     if target.exists():
         target = output.name_beside(target, "again")
-    output.check_claim()
+    output.check_lock()
     for file in (*unchanged_files(folder, marker), MARKER):
         (folder / file).move_to(target / file)
     folder.remove_files(MARKER_FILES)

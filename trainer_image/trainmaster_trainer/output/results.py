@@ -9,18 +9,19 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Outcome, Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter, Tensors
-from trainmaster_trainer.channel import Reporter
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
-from trainmaster_trainer.output.export import write_model
-from trainmaster_trainer.output.folder import EXPORTS, OutputFolder
-from trainmaster_trainer.output.markers import read_marker
+from trainmaster_trainer.output.export import write_model, write_text_settings
+from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.metrics import validation_losses
 from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.output.replacing import read_export, replacing, retire
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.runtime.channel import Reporter
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.layout import EXPORTS
+from trainmaster_trainer.storage.markers import read_marker
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,11 @@ class Results:
                     self.world.on_leader(partial(self._write_adapter, name, folder, trained))
         return marker
 
-    def _write_adapter(self, name: str, folder: Place, trained: Tensors) -> None:
+    def _write_adapter(self, name: str, folder: StoragePath, trained: Tensors) -> None:
         assert self.adapter
         self.adapter.write(name, folder.staging(), trained)
+        if self.adapter.needs_text_settings:
+            write_text_settings(folder.staging(), self.model)
 
     def completed(self, state: LoopState, marker: Json) -> Outcome:
         for name, other in self._markers().items():

@@ -7,15 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from trainmaster_trainer import liveness
-from trainmaster_trainer.channel import Reporter
 from trainmaster_trainer.engines.base import Engine, PendingSave
-from trainmaster_trainer.failures import name_failure
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState, Saved, discard
-from trainmaster_trainer.output.markers import MARKER
 from trainmaster_trainer.output.record import RunRecord
-from trainmaster_trainer.storage import Place
-from trainmaster_trainer.world import World
+from trainmaster_trainer.runtime import liveness
+from trainmaster_trainer.runtime.channel import Reporter
+from trainmaster_trainer.runtime.failures import name_failure
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.storage.markers import MARKER
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Saver:
         self._store, self._engine, self._world, self._reporter = store, engine, world, reporter
         self._record, self._background = record, background
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save", initializer=world.use_own_device)
-        self._folder: Place | None = None
+        self._folder: StoragePath | None = None
         self._flight: _InFlight | None = None
         self._pruned: Future[None] = self._thread.submit(lambda: None)
         self._paused = 0.0
@@ -72,7 +72,7 @@ class Saver:
         if not self._background:
             self.settle()
 
-    def _write(self, pending: PendingSave, copied: Future[None], folder: Place) -> dict[str, int]:
+    def _write(self, pending: PendingSave, copied: Future[None], folder: StoragePath) -> dict[str, int]:
         copied.result()
         checksums = pending.write()
         own = f"__{self._world.rank}_*"  # as torch names a rank's files
@@ -106,7 +106,7 @@ class Saver:
         took = time.perf_counter() - flight.started_at
         self._reporter.say(f"Saved {folder.location} in {took:.2f} s, and paused training for {self._paused:.2f} s")
 
-    def _prune(self, folders: list[Place]) -> None:
+    def _prune(self, folders: list[StoragePath]) -> None:
         """It is tried again after the next save, and is no reason to stop training."""
         try:
             self._store.remove(folders)

@@ -7,11 +7,11 @@ from typing import Any
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 class WandbTracker:
-    def __init__(self, run: Any, folder: Place) -> None:
+    def __init__(self, run: Any, folder: StoragePath) -> None:
         self._run, self._folder = run, folder
         # Its own step counter refuses to go back, which a run that resumes from a checkpoint does.
         run.define_metric("*", step_metric="step")
@@ -24,7 +24,7 @@ class WandbTracker:
         self._folder.publish()
 
 
-def start_tracker(spec: Spec, record: Json, root: Place) -> WandbTracker | None:
+def start_tracker(spec: Spec, record: Json, root: StoragePath) -> WandbTracker | None:
     if not (settings := spec.tracking.wandb):
         return None
     import wandb

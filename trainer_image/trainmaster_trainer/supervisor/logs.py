@@ -8,7 +8,7 @@ from collections import deque
 
 from trainmaster.api.report import Assignment
 from trainmaster.logstream import LogStream
-from trainmaster_trainer.redaction import redact
+from trainmaster_trainer.runtime.redaction import redact
 
 _KEEP_SECONDS = 3  # the storage may be what has failed
 _tail: deque[bytes] = deque(maxlen=2000)
@@ -26,10 +26,10 @@ def log(text: str) -> None:
 
 def keep_log(output: str, assignment: Assignment, node: int) -> None:
     def write() -> None:
-        from trainmaster_trainer.storage import Place
+        from trainmaster_trainer.storage.locations import locate
 
         with contextlib.suppress(Exception):
-            folder = Place.of(output, assignment.volumes) / "logs"
+            folder = locate(output, assignment.volumes) / "logs"
             folder.make_folder()
             (folder / f"attempt-{assignment.attempt}-node-{node}.log").write(b"".join(_tail.copy()))
 

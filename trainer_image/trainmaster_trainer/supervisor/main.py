@@ -1,4 +1,4 @@
-"""The pod's main process. It leaves the pod's last word."""
+"""The pod's main process. It writes the pod's outcome."""
 
 import os
 import signal
@@ -12,12 +12,12 @@ from trainmaster.api.base import describe_errors
 from trainmaster.api.reasons import Failure, Reason, Retry
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, REPORT_PORT, Assignment, Outcome
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.channel import SCRATCH_VARIABLE
-from trainmaster_trainer.failures import name_failure
-from trainmaster_trainer.redaction import redact
+from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
+from trainmaster_trainer.runtime.failures import name_failure
+from trainmaster_trainer.runtime.processes import signal_when_parent_dies
+from trainmaster_trainer.runtime.redaction import redact
 from trainmaster_trainer.supervisor.logs import keep_log, log, stream
 from trainmaster_trainer.supervisor.node import Node
-from trainmaster_trainer.supervisor.ranks import signal_when_parent_dies
 from trainmaster_trainer.supervisor.server import serve
 
 

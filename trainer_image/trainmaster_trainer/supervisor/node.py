@@ -1,4 +1,4 @@
-"""One pod's ranks, from their start through any restarts to the pod's last word."""
+"""One pod's ranks, from their start through any restarts to the pod's outcome."""
 
 import math
 import signal
@@ -11,8 +11,8 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Assignment, Outcome, Report, root_cause
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import seconds
-from trainmaster_trainer.channel import Orders
-from trainmaster_trainer.supervisor.link import Link, Note
+from trainmaster_trainer.runtime.channel import LaunchOptions
+from trainmaster_trainer.supervisor.link import Link, PeerMessage
 from trainmaster_trainer.supervisor.logs import log
 from trainmaster_trainer.supervisor.ranks import Rank
 from trainmaster_trainer.supervisor.restarts import RestartPolicy
@@ -21,11 +21,11 @@ from trainmaster_trainer.supervisor.stalls import find_stall
 if TYPE_CHECKING:
     from trainmaster_trainer.supervisor.nsys import Nsys
 
-# After these the other ranks can only hang or echo. After any other end they get time to say their own piece.
+# After these the other ranks can only hang or fail in a collective. After others they get time to report.
 _SUDDEN = (Reason.CRASHED, Reason.GPU_FAULT, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY, Reason.COMPILE_FAILED)
 _PEER_SECONDS = 5
 _STACK_SECONDS = 1
-_LAST_WORD_SECONDS = 2  # kept back from the grace period, to write the last word before the kubelet's SIGKILL
+_OUTCOME_SECONDS = 2  # kept back from the grace period, to write the outcome before the kubelet's SIGKILL
 _SILENT_SECONDS = 10  # a save needs every node, so a pod that is stopping waits no longer for one
 _ANSWER_SECONDS = 30
 _SPARES_AFTER_SECONDS = 10  # of training, so that their imports slow down neither a start nor a short job
@@ -35,10 +35,10 @@ _REPORT_SECONDS = 600  # nsys writes its report when its process has ended
 class Node:
     def __init__(self, spec: Spec, assignment: Assignment, number: int, nsys: "Nsys | None") -> None:
         self._spec, self._number, self._nsys = spec, number, nsys
-        self._events: SimpleQueue[Rank | Note | Literal["stop"]] = SimpleQueue()
+        self._events: SimpleQueue[Rank | PeerMessage | Literal["stop"]] = SimpleQueue()
         self.link = Link(number, spec.resources.nodes, f"{assignment.uid}/{assignment.attempt}", self._events.put)
         self._policy = RestartPolicy(spec)
-        self._orders = self._policy.first_orders(assignment.last_step)
+        self._options = self._policy.first_options(assignment.last_step)
         self._last_restart: str | None = None
         self._ranks: list[Rank] = []
         self._spares: dict[int, Rank] = {}
@@ -48,9 +48,9 @@ class Node:
 
     def _reset(self) -> None:
         self._running = set(self._ranks)
-        self._words: list[Outcome] = []  # of all nodes, as far as they have been heard
+        self._outcomes: list[Outcome] = []  # of all nodes, as far as they have been heard
         self._peers_ended = 0
-        self._answer: Note | None = None
+        self._answer: PeerMessage | None = None
         self._kill_at = math.inf
         self._training_since: float | None = None
 
@@ -59,50 +59,50 @@ class Node:
 
     def report(self) -> Report:
         own = self._ranks[0].report if self._ranks else Report()
-        return own.model_copy(update={"restarts": self._orders.restarts, "last_restart": self._last_restart})
+        return own.model_copy(update={"restarts": self._options.restarts, "last_restart": self._last_restart})
 
     def run(self) -> Outcome:
         while True:
             self._ranks = [self._start(local) for local in range(self._spec.resources.ranks_per_node)]
             self._reset()
             self._until(lambda: not self._running)
-            if self._stop_by and not any(word.cause is Reason.PREEMPTED for word in self._words):
-                self._words.append(Outcome.of(Reason.PREEMPTED, f"Stopped during {self.report().stage}."))
-            orders = self._decide() if self.link.is_hub else self._ask()
-            cause = root_cause(self._words)
-            if orders is None:
+            if self._stop_by and not any(outcome.cause is Reason.PREEMPTED for outcome in self._outcomes):
+                self._outcomes.append(Outcome.of(Reason.PREEMPTED, f"Stopped during {self.report().stage}."))
+            options = self._decide() if self.link.is_hub else self._ask()
+            cause = root_cause(self._outcomes)
+            if options is None:
                 return cause.model_copy(update={"report": self.report()})
-            self._orders, self._last_restart = orders, f"{cause.reason}: {cause.message}"[:300]
+            self._options, self._last_restart = options, f"{cause.reason}: {cause.message}"[:300]
             log(f"{cause.reason}: {cause.message}\nStarting the ranks again.\n")
 
     def _start(self, local: int) -> Rank:
-        if (spare := self._spares.pop(local, None)) and spare.begin(self._orders):
+        if (spare := self._spares.pop(local, None)) and spare.begin(self._options):
             return spare
-        wrapper = self._nsys.wrapper(self._orders.restarts) if self._nsys and local == 0 else ()
-        return Rank(self._spec.resources, self._number, local, self._events.put, self._orders, wrapper=wrapper)
+        wrapper = self._nsys.wrapper(self._options.restarts) if self._nsys and local == 0 else ()
+        return Rank(self._spec.resources, self._number, local, self._events.put, self._options, wrapper=wrapper)
 
     def _may_go_on(self) -> bool:
-        finished = root_cause(self._words).cause is Reason.COMPLETED
+        finished = root_cause(self._outcomes).cause is Reason.COMPLETED
         return self.link.is_complete and not (finished or self._stop_by or self._peer_has_quit)
 
-    def _decide(self) -> Orders | None:
+    def _decide(self) -> LaunchOptions | None:
         self._until(lambda: self._peers_ended == self.link.peers or not self._may_go_on(), _ANSWER_SECONDS)
-        cause = self._policy.judged(root_cause(self._words))
-        self._words.append(cause)
+        cause = self._policy.judged(root_cause(self._outcomes))
+        self._outcomes.append(cause)
         ready = self._peers_ended == self.link.peers and self._may_go_on()
-        orders = self._policy.next_orders(self._orders, cause, self.report()) if ready else None
-        self._tell("again" if orders else "quit", cause, orders)
-        return orders
+        options = self._policy.next_options(self._options, cause, self.report()) if ready else None
+        self._send("again" if options else "quit", cause, options)
+        return options
 
-    def _ask(self) -> Orders | None:
-        self._tell("ended", root_cause(self._words))
+    def _ask(self) -> LaunchOptions | None:
+        self._send("ended", root_cause(self._outcomes))
         self._until(lambda: self._answer is not None or not self._may_go_on(), 2 * _ANSWER_SECONDS)
-        return self._answer.orders if self._answer and self._may_go_on() else None
+        return self._answer.options if self._answer and self._may_go_on() else None
 
-    def _tell(
-        self, kind: Literal["halt", "ended", "again", "quit"], outcome: Outcome, orders: Orders | None = None
+    def _send(
+        self, kind: Literal["halt", "ended", "again", "quit"], outcome: Outcome, options: LaunchOptions | None = None
     ) -> None:
-        self.link.send(Note(kind=kind, restarts=self._orders.restarts, outcome=outcome, orders=orders))
+        self.link.send(PeerMessage(kind=kind, restarts=self._options.restarts, outcome=outcome, options=options))
 
     def _until(self, done: Callable[[], bool], most_seconds: float = math.inf) -> None:
         give_up = time.monotonic() + most_seconds
@@ -111,8 +111,8 @@ class Node:
                 event = self._events.get(timeout=0.2)
             except Empty:
                 event = None
-            if isinstance(event, Note):
-                self._hear(event)
+            if isinstance(event, PeerMessage):
+                self._receive(event)
             elif event == "stop":
                 self._stop()
             elif event in self._running:
@@ -121,52 +121,54 @@ class Node:
                 self._watch()
 
     def _stop(self) -> None:
-        grace = seconds(self._spec.run_policy.grace_period) - _LAST_WORD_SECONDS
+        grace = seconds(self._spec.run_policy.grace_period) - _OUTCOME_SECONDS
         self._stop_by = self._stop_by or time.monotonic() + grace
         for rank in self._running:
             rank.signal(signal.SIGTERM)
 
-    def _hear(self, note: Note) -> None:
-        self._peer_has_quit |= note.kind == "quit"
-        if note.restarts != self._orders.restarts or note.outcome is None:
+    def _receive(self, message: PeerMessage) -> None:
+        self._peer_has_quit |= message.kind == "quit"
+        if message.restarts != self._options.restarts or message.outcome is None:
             return
-        if note.kind in ("halt", "quit"):
-            self._halt(note.outcome, pass_on=self.link.is_hub)
+        if message.kind in ("halt", "quit"):
+            self._halt(message.outcome, pass_on=self.link.is_hub)
             return
-        self._words.append(note.outcome)
-        self._peers_ended += note.kind == "ended"
-        self._answer = note if note.kind == "again" else None
+        self._outcomes.append(message.outcome)
+        self._peers_ended += message.kind == "ended"
+        self._answer = message if message.kind == "again" else None
 
     def _rank_ended(self, rank: Rank) -> None:
         self._running.remove(rank)
-        if word := rank.outcome():
-            self._halt(word.model_copy(update={"node": self._number}), pass_on=True)
+        if outcome := rank.outcome():
+            self._halt(outcome.model_copy(update={"node": self._number}), pass_on=True)
         elif self._stop_by:  # it had nothing to save
             self._halt(Outcome.of(Reason.PREEMPTED, f"Stopped during {rank.report.stage}."), pass_on=True)
 
-    def _halt(self, word: Outcome, pass_on: bool) -> None:
-        is_news = all(word.cause.precedence < known.cause.precedence for known in self._words)
-        self._words.append(word)
+    def _halt(self, outcome: Outcome, pass_on: bool) -> None:
+        is_news = all(outcome.cause.precedence < known.cause.precedence for known in self._outcomes)
+        self._outcomes.append(outcome)
         if not is_news:
             return
         if pass_on:
-            self._tell("halt", word)
-        patience = 0 if word.cause in _SUDDEN else _PEER_SECONDS
-        if word.cause is Reason.STALLED:
+            self._send("halt", outcome)
+        patience = 0 if outcome.cause in _SUDDEN else _PEER_SECONDS
+        if outcome.cause is Reason.STALLED:
             patience = _STACK_SECONDS
             for rank in self._running:
                 rank.print_stack()
                 time.sleep(0.1)  # so that the stacks do not mingle
-        elif word.cause is Reason.COMPLETED and self._nsys:
+        elif outcome.cause is Reason.COMPLETED and self._nsys:
             patience = _REPORT_SECONDS
         self._kill_at = min(self._kill_at, time.monotonic() + patience)
 
     def _watch(self) -> None:
         now, policy = time.monotonic(), self._spec.run_policy
-        if self._stop_by and self.link.silence > _SILENT_SECONDS and not self._words:
+        if self._stop_by and self.link.silence > _SILENT_SECONDS and not self._outcomes:
             self._halt(Outcome.of(Reason.PREEMPTED, "Stopped without saving: a node is gone."), pass_on=True)
             self._kill_at = now
-        if not self._words and (stall := find_stall(self._running, seconds(policy.stall_timeout), self.link.silence)):
+        if not self._outcomes and (
+            stall := find_stall(self._running, seconds(policy.stall_timeout), self.link.silence)
+        ):
             self._halt(stall.model_copy(update={"node": self._number}), pass_on=True)
         if time.monotonic() >= min(self._kill_at, self._stop_by or math.inf):
             for rank in self._running:
@@ -174,12 +176,12 @@ class Node:
         if (
             self._ranks[0].report.stage == "Training"
             and policy.restarts_in_place
-            and not (self._words or self._stop_by)
+            and not (self._outcomes or self._stop_by)
         ):
             self._training_since = self._training_since or now
             if now > self._training_since + _SPARES_AFTER_SECONDS and not self._spares:
                 wanted = range(1 if self._nsys else 0, self._spec.resources.ranks_per_node)
                 self._spares = {
-                    local: Rank(self._spec.resources, self._number, local, self._events.put, self._orders, spare=True)
+                    local: Rank(self._spec.resources, self._number, local, self._events.put, self._options, spare=True)
                     for local in wanted
                 }

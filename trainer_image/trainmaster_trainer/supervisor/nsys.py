@@ -4,7 +4,7 @@ import shutil
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Assignment
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.locations import locate
 
 
 class Nsys:
@@ -14,7 +14,7 @@ class Nsys:
                 Reason.INVALID_SPEC,
                 "spec.profiling.tool: this image has no nsys. Build it on its default base, or use torch.",
             )
-        self._folder = Place.of(output, assignment.volumes) / "profiles"
+        self._folder = locate(output, assignment.volumes) / "profiles"
         self._attempt = assignment.attempt
 
     def wrapper(self, restarts: int) -> list[str]:

@@ -1,7 +1,6 @@
 """Starts a rank, and listens to it."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -18,18 +17,18 @@ from pydantic import ValidationError
 from trainmaster.api.placement import Resources
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Report
-from trainmaster_trainer.channel import CHANNEL_VARIABLE, ORDERS_VARIABLE, SCRATCH_VARIABLE, Activity, Orders, Update
+from trainmaster_trainer.runtime.channel import (
+    CHANNEL_VARIABLE,
+    OPTIONS_VARIABLE,
+    SCRATCH_VARIABLE,
+    Activity,
+    LaunchOptions,
+    Update,
+)
 from trainmaster_trainer.supervisor.logs import log
 
-_PR_SET_PDEATHSIG = 1
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 _OOM_COUNTERS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
-
-
-def signal_when_parent_dies(number: signal.Signals) -> None:
-    """An orphan would hold its GPU for good."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 def _oom_kills() -> int:
@@ -46,18 +45,18 @@ class Rank:
         node: int,
         local_rank: int,
         ended: Callable[["Rank"], None],  # called once it has exited and all that it said has been read
-        orders: Orders,
+        options: LaunchOptions,
         spare: bool = False,
         wrapper: Sequence[str] = (),
     ) -> None:
         self.number = node * resources.ranks_per_node + local_rank
         self.report = Report()
         self.activity: Activity = "slow"
-        self.heard_at = self.moved_at = time.monotonic()
+        self.seen_at = self.moved_at = time.monotonic()
         self.said: Outcome | None = None
         self._own_pid: int | None = None  # not the process's, if that is a wrapper
         self._signalled = False
-        self._variables = orders.variables
+        self._variables = options.variables
         self._oom_kills = _oom_kills()
         channel = Path(os.environ[SCRATCH_VARIABLE], f"channel-{uuid.uuid4().hex}")
         os.mkfifo(channel)
@@ -69,11 +68,11 @@ class Rank:
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": resources.ranks_per_node,
             CHANNEL_VARIABLE: channel,
-            ORDERS_VARIABLE: "" if spare else orders.model_dump_json(),
+            OPTIONS_VARIABLE: "" if spare else options.model_dump_json(),
         }
         self._process = subprocess.Popen(
-            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.rank", *(["spare"] if spare else [])],
-            env=_DEFAULTS | orders.variables | dict(os.environ) | {name: str(value) for name, value in place.items()},
+            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.startup.rank", *(["spare"] if spare else [])],
+            env=_DEFAULTS | options.variables | dict(os.environ) | {name: str(value) for name, value in place.items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -90,15 +89,15 @@ class Rank:
         for thread in (*readers, threading.Thread(target=self._await_exit, args=(readers, ended), daemon=True)):
             thread.start()
 
-    def begin(self, orders: Orders) -> bool:
+    def begin(self, options: LaunchOptions) -> bool:
         """False if this spare has died, or has started CUDA with other variables."""
-        if orders.variables != self._variables:
+        if options.variables != self._variables:
             self.signal(signal.SIGKILL)
             return False
-        self.heard_at = self.moved_at = time.monotonic()
+        self.seen_at = self.moved_at = time.monotonic()
         self._oom_kills = _oom_kills()
         try:
-            print(orders.model_dump_json(), file=self._process.stdin, flush=True)
+            print(options.model_dump_json(), file=self._process.stdin, flush=True)
         except BrokenPipeError:
             return False
         return self._process.returncode is None
@@ -111,10 +110,10 @@ class Rank:
                 except ValidationError:
                     continue  # the rank was killed in mid-line
                 self.report, self.said = update.report or self.report, update.outcome or self.said
-                if pulse := update.pulse:
-                    self.heard_at = time.monotonic()
-                    self.moved_at = self.heard_at if pulse.moved else self.moved_at
-                    self._own_pid, self.activity = pulse.pid, pulse.activity
+                if heartbeat := update.heartbeat:
+                    self.seen_at = time.monotonic()
+                    self.moved_at = self.seen_at if heartbeat.moved else self.moved_at
+                    self._own_pid, self.activity = heartbeat.pid, heartbeat.activity
 
     def _relay_log(self, prefix: str) -> None:
         for line in self._process.stdout or ():

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.data.examples import IGNORED, ORDER_LOSS, TOKEN_LOSS, Example, Size, Tokens
-from trainmaster_trainer.data.order import random_state
+from trainmaster_trainer.data.examples import IGNORED, Example, Group, GroupSize, Tokens
+from trainmaster_trainer.runtime.seeds import random_state
 
 _MASKED_SHARE = 0.15
 _SHORTEST = 8
@@ -56,10 +56,11 @@ class MaskedSequences:
     def __len__(self) -> int:
         return len(self._tokens) // self._body_length
 
-    def size(self, index: int, epoch: int) -> Size:
-        example = self.example(index, epoch)
-        terms = {TOKEN_LOSS: int(np.count_nonzero(example.targets != IGNORED))}
-        return Size(len(example.tokens), terms | ({ORDER_LOSS: 1} if self._paired else {}))
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return (self.example(index, epoch).size,)
+
+    def group(self, index: int, epoch: int) -> Group:
+        return (self.example(index, epoch),)
 
     def example(self, index: int, epoch: int) -> Example:
         pieces, random = self._pieces, random_state(self._seed, "mask", epoch, index)

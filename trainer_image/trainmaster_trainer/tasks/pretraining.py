@@ -12,14 +12,14 @@ from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.data.examples import TOKEN_LOSS, Dataset, Example, Size, Tokens
+from trainmaster_trainer.data.examples import Dataset, Example, Group, GroupSize, Size, Tokens
 from trainmaster_trainer.data.files.plain_text import read_pieces
 from trainmaster_trainer.data.indexed import IndexedTokens, write_indexed
-from trainmaster_trainer.data.order import random_state
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.runtime.seeds import random_state
 from trainmaster_trainer.tasks.masking import MaskedSequences, WordPieces
 
 _MOCK_SEQUENCES = 1 << 20
@@ -64,12 +64,12 @@ class CausalSequences:
     def __len__(self) -> int:
         return (len(self.tokens) - 1) // self.length
 
-    def size(self, index: int, epoch: int) -> Size:
-        return Size(self.length, {TOKEN_LOSS: self.length})
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return (Size(self.length, self.length),)
 
-    def example(self, index: int, epoch: int) -> Example:
+    def group(self, index: int, epoch: int) -> Group:
         tokens = self.tokens.read(index * self.length, self.length + 1)
-        return Example(tokens[:-1], tokens[1:])
+        return (Example(tokens[:-1], tokens[1:]),)
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,6 @@ class Pretraining:
         length = self._model.sequence_length
         if self._pieces:
             return MaskedSequences(
-                tokens, length, self._pieces, self._spec.training.seed, self._model.has_sentence_head
+                tokens, length, self._pieces, self._spec.training.seed, self._model.family.has_sentence_head
             )
         return CausalSequences(tokens, length)

@@ -8,13 +8,13 @@ from trainmaster.api.inputs import DataSource
 from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster.planning.templates import Template
+from trainmaster_trainer.adapters.prompts.filling import Filler
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.overlong import LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.prompts.filling import Filler
 
 
 class PromptTasks:
@@ -33,7 +33,7 @@ class PromptTasks:
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> RowCounts:
         counts = RowCounts()
         rows = source.rows([filler.template.fields for filler in self._fillers.values()])
-        write_store(folder, (example for row in rows for example in self._tokenized(row, counts)))
+        write_store(folder, ([example] for row in rows for example in self._tokenized(row, counts)))
         return counts
 
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:

@@ -43,7 +43,7 @@ class FineTuning:
 
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> RowCounts:
         counts, seen = RowCounts(), set[str]()
-        write_store(folder, self._tokenized(self._contents(entry, source, counts, seen), counts))
+        write_store(folder, ([each] for each in self._tokenized(self._contents(entry, source, counts, seen), counts)))
         (folder / "formats").write_text(" ".join(sorted(seen)))
         return counts
 

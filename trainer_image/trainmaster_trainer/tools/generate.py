@@ -10,24 +10,24 @@ import transformers
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
-from trainmaster.planning.shapes import ENCODERS
+from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.chat import render
 from trainmaster_trainer.data.conversations import read_messages, read_tools
 from trainmaster_trainer.data.formats import prompt_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
-from trainmaster_trainer.identity import find_model
 from trainmaster_trainer.models.description import load_config
+from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.replacing import read_export
-from trainmaster_trainer.prompts import PromptedModel
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.startup.identity import find_model
+from trainmaster_trainer.storage.locations import locate
 
 
 def generate(location: str, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    root = Place.of(location.rstrip("/"), volumes)
+    root = locate(location.rstrip("/"), volumes)
     if root.name in ("model", "adapter") and not (root / "run.json").exists():
         root = root.parent
     run = find_run(root)
@@ -46,7 +46,7 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
         raise Failure(Reason.INVALID_SPEC, "--task: only a prompt-learning run has tasks. Leave it out.")
     folder = (root / newest).fetch()
     model = _load(folder) if newest == "model" else _load_with_adapter(spec, run, volumes, folder)
-    if model.config.model_type in ENCODERS:
+    if family_of(model.config).is_encoder:
         raise Failure(Reason.UNSUPPORTED_MODEL, "A BERT fills in masks and writes no text. Load it with transformers.")
     if not (folder / "tokenizer_config.json").exists():
         raise Failure(Reason.MODEL_NOT_FOUND, "This run had no tokenizer, so it cannot read a prompt.")
@@ -103,7 +103,7 @@ def _prompt_tokens(tokenizer: Any, prompt: str, row_format: Any) -> list[int]:
         if not (row and row.has("messages")):
             row = Row({"messages": [{"role": "user", "content": prompt}]}, "PROMPT", Columns({}))
         messages = [message for message, _ in read_messages(row, "messages")]
-        return encode(tokenizer, [render(tokenizer, row, messages, read_tools(row), invite=True)])[0]
+        return encode(tokenizer, [render(tokenizer, row, messages, read_tools(row), generation_prompt=True)])[0]
     if row_format == "alpaca":
         prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca")
     elif row and (row_format == "squad" or (row_format == "prompt-completion" and row.has("prompt"))):

@@ -13,9 +13,9 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import check_model
 from trainmaster.planning.templates import check_prompt_learning
 from trainmaster_trainer.data.examples import IGNORED, Example
-from trainmaster_trainer.identity import find_identity
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.tasks.choice import TASKS
+from trainmaster_trainer.startup.identity import find_identity
+from trainmaster_trainer.startup.tasks import TASKS
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
@@ -25,7 +25,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
     model = identity.describe(spec)
     check_prompt_learning(spec, model.sequence_length)
     check_model(spec, model.shape)
-    task = TASKS[spec.task](spec, model)
+    task = TASKS[spec.task].rows(spec, model)
     found: Json = {"examples": [], "kept": 0, "truncated": 0, "dropped": 0}
     for item in (item for item in identity.inputs if item.role == "train"):
         with tempfile.TemporaryDirectory(prefix="trainmaster-") as folder:
@@ -35,7 +35,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
             found |= {name: found[name] + number for name, number in counts.model_dump().items()}
             if counts.kept:
                 dataset = task.open(item.entry, item.source, Path(folder))
-                examples = (dataset.example(index, 0) for index in range(min(count, len(dataset))))
+                examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
                 found["examples"] += [_shown(each, model) | {"source": item.entry.source} for each in examples]
     return found
 

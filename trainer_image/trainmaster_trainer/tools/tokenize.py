@@ -13,7 +13,7 @@ from trainmaster_trainer.data.indexed import is_index, write_indexed
 from trainmaster_trainer.data.sources import find_source
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.tokenizer import load_tokenizer
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.tasks.pretraining import tokenize_documents
 
 
@@ -21,7 +21,7 @@ def tokenize(
     entries: list[DataSource], tokenizer_location: str, output: str, volumes: dict[str, str]
 ) -> tuple[int, int]:
     """Writes PREFIX.bin and PREFIX.idx, or after an error nothing. Returns the numbers of documents and tokens."""
-    files = [Place.of(f"{output}.{ending}", volumes) for ending in ("bin", "idx")]
+    files = [locate(f"{output}.{ending}", volumes) for ending in ("bin", "idx")]
     if any(file.exists() for file in files) and not is_index(files[1]):
         raise Failure(
             Reason.OUTPUT_CONFLICT, f"--output: {output}.bin or .idx exists, and is no token file. Use another."

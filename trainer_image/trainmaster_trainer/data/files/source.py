@@ -14,8 +14,9 @@ from trainmaster_trainer.data.files.json_rows import read_json
 from trainmaster_trainer.data.files.plain_text import read_lines, read_pieces
 from trainmaster_trainer.data.files.tables import read_table
 from trainmaster_trainer.data.rows import Columns, Row
-from trainmaster_trainer.output.folder import without_outputs
-from trainmaster_trainer.storage import Place, describe_missing
+from trainmaster_trainer.storage.layout import without_outputs
+from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 _TYPES: dict[str, FileType] = {
     "jsonl": "jsonl",
@@ -32,12 +33,12 @@ _TYPES: dict[str, FileType] = {
 _NOT_DATA = (".", "_", "~$", "readme", "license", "dataset_info", "dataset_dict.json", "state.json")
 
 
-def _type_of(file: Place) -> FileType | None:
+def _type_of(file: StoragePath) -> FileType | None:
     return _TYPES.get(file.name.lower().removesuffix(".gz").rpartition(".")[2])
 
 
-def find_files(entry: DataSource, field: str, volumes: dict[str, str]) -> list[Place]:
-    place = Place.of(entry.source, volumes)
+def find_files(entry: DataSource, field: str, volumes: dict[str, str]) -> list[StoragePath]:
+    place = locate(entry.source, volumes)
     if place.is_folder():
         inside = [
             (file, file.path.removeprefix(place.path).lower().split("/"))
@@ -62,7 +63,7 @@ def find_files(entry: DataSource, field: str, volumes: dict[str, str]) -> list[P
 class FileSource:
     field: str
     entry: DataSource
-    files: list[Place]
+    files: list[StoragePath]
 
     def contents(self) -> dict[str, str]:
         return {file.location: file.digest() for file in self.files}

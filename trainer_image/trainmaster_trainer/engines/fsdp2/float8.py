@@ -35,7 +35,7 @@ def _linear(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     return output if layer.bias is None else output + layer.bias
 
 
-def convert_blocks(model: Any, emulate: bool, warn: Callable[[str], None]) -> list[Any]:
+def convert_blocks(model: Any, warn: Callable[[str], None]) -> list[Any]:
     """Comes after the tensor split. Returns the layers that it has converted."""
     linear: list[Any] = [
         layer for block in find_blocks(model) for layer in block.modules() if type(layer) is torch.nn.Linear
@@ -46,7 +46,7 @@ def convert_blocks(model: Any, emulate: bool, warn: Callable[[str], None]) -> li
         raise Failure(Reason.INVALID_SPEC, f"spec.training.precision: {need}, and this model has none. Use bf16-mixed.")
     if len(aligned) < len(linear):
         warn(f"{len(linear) - len(aligned)} of {len(linear)} layers stay in bf16: {need}.")
-    config = Float8LinearConfig(emulate=emulate)
+    config = Float8LinearConfig()
     product = partial(_product, (Float8Linear(1, 1, device="meta", config=config).linear_mm_config, config))
     for layer in aligned:
         if not hasattr(layer, "product"):  # a split layer already calls it

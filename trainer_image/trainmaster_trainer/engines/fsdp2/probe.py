@@ -1,6 +1,6 @@
 """Tries the fast paths on a few tokens before trusting them.
 
-They assume things about a model that hold for most, and a model for which they fail would train wrongly without a word.
+They assume things about a model that hold for most, and a model for which they fail would silently train wrongly.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 
 from trainmaster_trainer.data.batches import collate
 from trainmaster_trainer.data.examples import IGNORED, Example
-from trainmaster_trainer.engines.fsdp2.objective import Objective
-from trainmaster_trainer.world import World
+from trainmaster_trainer.engines.fsdp2.outputs import Root
+from trainmaster_trainer.runtime.world import World
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -28,36 +28,34 @@ def _obstacle_to_packing(model: Any) -> str | None:
 
 
 @torch.no_grad()
-def choose_fast_paths(
-    objective: Objective, world: World, dtype: torch.dtype, length: int, want_packing: bool
-) -> str | None:
-    """Leaves the objective set up for what works. Returns why packing does not, if it was wanted."""
-    vocabulary = objective.model.config.get_text_config().vocab_size
+def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int, want_packing: bool) -> str | None:
+    """Leaves the model set up for what works. Returns why packing does not, if it was wanted."""
+    vocabulary = root.model.config.get_text_config().vocab_size
     first, other, last = np.random.default_rng(0).integers(vocabulary, size=(3, min(length, 6)))
     subject = Example(last, last)
 
     def logits(*before: np.ndarray) -> torch.Tensor:
-        objective.use_packed_attention(bool(before))
+        root.use_packed_attention(bool(before))
         examples = [*(Example(tokens, np.full_like(tokens, IGNORED)) for tokens in before), subject]
-        return objective(collate(examples, packed=bool(before)).to(world.device), None)["logits"]
+        return root(collate([(each,) for each in examples], bool(before)).to(world.device), lambda out: out.logits())
 
     def differ(one: torch.Tensor, another: torch.Tensor, tolerance: float) -> bool:
         close = one.shape == another.shape and bool((one - another).norm() <= tolerance * another.norm())
         return world.any(not close)[0]
 
     rounding = 1e-3 if dtype == torch.float32 else 0.1
-    has_linear_head, objective.use_own_head = objective.use_own_head, False
+    has_linear_head, root.use_own_head = root.use_own_head, False
     reference = logits()
-    objective.use_own_head = has_linear_head
+    root.use_own_head = has_linear_head
     if has_linear_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):
-        objective.use_own_head = False
+        root.use_own_head = False
 
-    obstacle = _obstacle_to_packing(objective.model) if want_packing else None
+    obstacle = _obstacle_to_packing(root.model) if want_packing else None
     if want_packing and not obstacle:
         packed = logits(first)
         if differ(logits(other), packed, rounding / 10):
             obstacle = "one example would see another"
         elif differ(packed, reference, rounding):
             obstacle = "packed examples would get other logits"
-    objective.use_packed_attention(want_packing and not obstacle)
+    root.use_packed_attention(want_packing and not obstacle)
     return obstacle

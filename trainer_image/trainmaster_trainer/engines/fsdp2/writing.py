@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 class _Checksummed(io.RawIOBase):
@@ -28,7 +28,7 @@ class _Checksummed(io.RawIOBase):
         return True
 
 
-def write_state(state: dict[str, Any], folder: Place, group: Any) -> dict[str, int]:
+def write_state(state: dict[str, Any], folder: StoragePath, group: Any) -> dict[str, int]:
     """Returns the checksums of this rank's shards. They are synced when the folder is published."""
     writer: Any = FsspecWriter(folder.url, sync_files=False)
     create_stream, checksums = writer.fs.create_stream, {}

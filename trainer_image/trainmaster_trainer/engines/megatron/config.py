@@ -1,72 +1,25 @@
 """A Hugging Face config and a plan, as Megatron's TransformerConfig."""
 
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
 from trainmaster.api.base import Json
-from trainmaster.api.reasons import Failure, Reason
-from trainmaster.planning.shapes import MEGATRON_NEEDS, MEGATRON_ROPES
+from trainmaster.planning.shapes import MEGATRON_NEEDS
 from trainmaster_trainer.engines.base import EngineInputs
-
-_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
-_ACTIVATIONS |= dict.fromkeys(_TANH_GELUS, partial(F.gelu, approximate="tanh"))
-
-
-def _unsupported(what: str) -> Failure:
-    return Failure(Reason.UNSUPPORTED_MODEL, f"spec.parallelism.engine: megatron has no {what}. Use fsdp2.")
+from trainmaster_trainer.engines.megatron.families import megatron_family
+from trainmaster_trainer.engines.megatron.families.base import unsupported
 
 
 def _architecture(config: Any, fused: bool) -> Json:
     for key, value in MEGATRON_NEEDS.items():
         if getattr(config, key, value) != value:
-            raise _unsupported(f"{key}: {getattr(config, key)}")
-    kind = config.model_type
-    activation = config.activation_function if kind == "gpt2" else config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise _unsupported(f"activation {activation}")
-    common = {
+            raise unsupported(f"{key}: {getattr(config, key)}")
+    return megatron_family(config).settings(config, fused) | {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "num_attention_heads": config.num_attention_heads,
-        "activation_func": _ACTIVATIONS[activation],
-    }
-    if kind == "gpt2":
-        if fused and activation in _TANH_GELUS:  # Megatron's fused GELU is the tanh form, and wants to be told F.gelu
-            common |= {"activation_func": F.gelu, "bias_activation_fusion": True}
-        return common | {
-            "ffn_hidden_size": config.n_inner or 4 * config.n_embd,
-            "layernorm_epsilon": config.layer_norm_epsilon,
-            "hidden_dropout": config.resid_pdrop,
-            "attention_dropout": config.attn_pdrop,
-        }
-    if kind in ("bert", "megatron-bert"):
-        if activation != "gelu":
-            raise _unsupported(f"BERT with activation {activation}")
-        return common | {
-            "ffn_hidden_size": config.intermediate_size,
-            "layernorm_epsilon": config.layer_norm_eps,
-            "hidden_dropout": config.hidden_dropout_prob,
-            "attention_dropout": config.attention_probs_dropout_prob,
-        }
-    if (rope := config.rope_parameters["rope_type"]) not in MEGATRON_ROPES:
-        raise _unsupported(f"RoPE of type {rope}")
-    return common | {
-        "ffn_hidden_size": config.intermediate_size,
-        "num_query_groups": config.num_key_value_heads,
-        "kv_channels": getattr(config, "head_dim", None),
-        "normalization": "RMSNorm",
-        "layernorm_epsilon": config.rms_norm_eps,
-        "gated_linear_unit": True,
-        "bias_activation_fusion": fused and activation == "silu",
-        "add_bias_linear": False,
-        "add_qkv_bias": kind == "qwen2",
-        "hidden_dropout": 0.0,
-        "attention_dropout": config.attention_dropout,
     }
 
 

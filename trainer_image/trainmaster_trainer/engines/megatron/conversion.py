@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from trainmaster_trainer.engines.megatron.naming import Link, links
+from trainmaster_trainer.engines.megatron.families import megatron_family
+from trainmaster_trainer.engines.megatron.naming import WeightMap
 from trainmaster_trainer.models.weights import FirstWeights
 
 # Transformer Engine keeps a norm inside the linear layer that follows it.
@@ -35,51 +36,60 @@ class Converter:
     def __init__(self, stages: list[Any], skeleton: Any) -> None:
         self._skeleton = skeleton
         self._tensor_group = parallel_state.get_tensor_model_parallel_group()
-        self._links = {link.name: link for link in links(skeleton, self._tensor_group.size())}
+        # A tied head is not among the skeleton's parameters: it is the embedding.
+        present = dict(skeleton.named_parameters())
+        listed = megatron_family(skeleton.config).weight_maps(skeleton.config, self._tensor_group.size())
+        self._weight_maps = {mapping.name: mapping for mapping in listed if mapping.stored[0] in present}
         self._parameters = _parameters(stages)
         # Megatron's initializers, which are skipped, would say this. Unmarked, a slice is left out of the
         # gradient's norm.
         for name, parameter in self._parameters.items():
-            link = self._link(name)
-            vars(parameter).update(tensor_model_parallel=bool(link.split), partition_dim=_dimension(link))
+            mapping = self._mapping(name)
+            vars(parameter).update(tensor_model_parallel=bool(mapping.split), partition_dim=_dimension(mapping))
 
-    def _link(self, name: str) -> Link:
+    def _mapping(self, name: str) -> WeightMap:
         """The last stage of a pipeline has its own copy of a tied embedding."""
-        return self._links[_EMBEDDING if name == "output_layer.weight" and name not in self._links else name]
+        return self._weight_maps[
+            _EMBEDDING if name == "output_layer.weight" and name not in self._weight_maps else name
+        ]
 
     @torch.no_grad()
     def load(self, weights: FirstWeights) -> None:
         rank = self._tensor_group.rank()
         for name, parameter in self._parameters.items():
-            link = self._link(name)
-            whole = link.join([weights.whole(stored) for stored in link.stored])
-            if link.split == "vocabulary":
+            mapping = self._mapping(name)
+            whole = mapping.join([weights.whole(stored) for stored in mapping.stored])
+            if mapping.split == "vocabulary":
                 own = whole[rank * len(parameter) : (rank + 1) * len(parameter)]
                 parameter.zero_()[: len(own)] = own
             else:
-                parameter.copy_(whole.chunk(self._tensor_group.size(), _dimension(link))[rank] if link.split else whole)
+                parameter.copy_(
+                    whole.chunk(self._tensor_group.size(), _dimension(mapping))[rank] if mapping.split else whole
+                )
 
     @torch.no_grad()
     def export(self) -> Iterator[tuple[str, torch.Tensor]]:
         pipeline, some = parallel_state.get_pipeline_model_parallel_group(), next(iter(self._parameters.values()))
         held: list[Any] = [None] * pipeline.size()
         dist.all_gather_object(held, set(self._parameters), group=pipeline)
-        for name, link in self._links.items():
-            like = [self._skeleton.get_parameter(stored) for stored in link.stored]
-            shape = link.join(like).shape
-            whole = self._gather(link)[: shape[0]].contiguous() if name in self._parameters else some.new_empty(shape)
+        for name, mapping in self._weight_maps.items():
+            like = [self._skeleton.get_parameter(stored) for stored in mapping.stored]
+            shape = mapping.join(like).shape
+            whole = (
+                self._gather(mapping)[: shape[0]].contiguous() if name in self._parameters else some.new_empty(shape)
+            )
             owner = next(stage for stage, names in enumerate(held) if name in names)
             dist.broadcast(whole, group=pipeline, group_src=owner)
-            yield from zip(link.stored, link.separate(whole, like), strict=True)
+            yield from zip(mapping.stored, mapping.separate(whole, like), strict=True)
 
-    def _gather(self, link: Link) -> torch.Tensor:
-        own = self._parameters[link.name].detach()
-        if not link.split:
+    def _gather(self, mapping: WeightMap) -> torch.Tensor:
+        own = self._parameters[mapping.name].detach()
+        if not mapping.split:
             return own
         slices = [torch.empty_like(own) for _ in range(self._tensor_group.size())]
         dist.all_gather(slices, own, group=self._tensor_group)
-        return torch.cat(slices, _dimension(link))
+        return torch.cat(slices, _dimension(mapping))
 
 
-def _dimension(link: Link) -> int:
-    return 1 if link.split == "columns" else 0
+def _dimension(mapping: WeightMap) -> int:
+    return 1 if mapping.split == "columns" else 0

@@ -13,19 +13,20 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer import liveness
-from trainmaster_trainer.data.batches import Batching, Share
-from trainmaster_trainer.data.order import derive_seed
+from trainmaster_trainer.data.batching import Batching, RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.megatron.config import transformer_config
 from trainmaster_trainer.engines.megatron.conversion import Converter
 from trainmaster_trainer.engines.megatron.cpu import redirect_cuda_to_cpu
 from trainmaster_trainer.engines.megatron.feeding import Feed, Feeder
-from trainmaster_trainer.engines.megatron.models import Terms, build_stage
+from trainmaster_trainer.engines.megatron.models import build_stage
 from trainmaster_trainer.engines.megatron.optimizer import DistributedAdamW
 from trainmaster_trainer.engines.megatron.saving import pending_save, use_a_plain_results_queue
 from trainmaster_trainer.engines.stepping import SteppingEngine
-from trainmaster_trainer.storage import Place
+from trainmaster_trainer.objectives.base import Factors, as_sums
+from trainmaster_trainer.runtime import liveness
+from trainmaster_trainer.runtime.seeds import derive_seed
+from trainmaster_trainer.storage.paths import StoragePath
 
 
 def uses_transformer_engine(on_gpu: bool) -> bool:
@@ -70,7 +71,9 @@ class MegatronEngine(SteppingEngine):
     def _arrange_batches(self, inputs: EngineInputs) -> None:
         plan, length = inputs.plan, inputs.model.sequence_length
         # Pre-training's sequences fill their rows, so there is nothing to pack.
-        packed = inputs.spec.training.packing is not False and inputs.spec.task != "pretrain" and plan.context == 1
+        packed = (
+            inputs.spec.training.packing is not False and not inputs.spec.kind.reads_documents and plan.context == 1
+        )
         self.batching = Batching(
             parallel_state.get_data_parallel_rank(),
             plan.data_parallel,
@@ -112,17 +115,17 @@ class MegatronEngine(SteppingEngine):
         )
         tensor_parallel.model_parallel_cuda_manual_seed(derive_seed(seed, *place) >> 8)
 
-    def run(self, share: Share, factors: dict[str, float] | None, training: bool) -> list[Terms]:
-        """Each micro-batch's terms, on the last stage; on the others, nothing."""
-        rows, width = self._feeder.frame(share.micro_batches)
-        feeds = [self._feeder.feed(batch, rows, width) for batch in share.micro_batches]
+    def _run(self, rank_batch: RankBatch, factors: Factors, training: bool) -> list[torch.Tensor]:
+        """On the last stage, each micro-batch's loss followed by the objective's sums. On the others, nothing."""
+        rows, width = self._feeder.frame(rank_batch.micro_batches)
+        feeds = [self._feeder.feed(batch, rows, width) for batch in rank_batch.micro_batches]
 
         def forward(remaining: Iterator[Feed], chunk: Any) -> tuple[torch.Tensor, Callable[[torch.Tensor], Any]]:
             liveness.tick()
-            result = chunk(next(remaining), factors)
-            terms = result if isinstance(result, dict) else {}
-            report = (torch.zeros((), dtype=torch.int), {name: term.detach() for name, term in terms.items()})
-            return torch.stack(list(terms.values())).sum() if terms else result, lambda loss: (loss, *report)
+            feed = next(remaining)
+            result = chunk(feed, lambda outputs: self.objective.loss(outputs, feed, factors))
+            output, sums = (result[0], as_sums(*result)) if isinstance(result, tuple) else (result, None)
+            return output, lambda loss: (loss, torch.zeros((), dtype=torch.int), sums)
 
         for chunk in self._chunks:
             chunk.train(training)
@@ -137,32 +140,30 @@ class MegatronEngine(SteppingEngine):
                 forward_only=not training,
             )
 
-    def _sums(self, results: list[Terms], names: list[str], extra: torch.Tensor | float = 0.0) -> list[float]:
-        """Over all ranks: of each term, and last of `extra`."""
-        sums = torch.zeros(len(names) + 1, dtype=torch.float64, device=self._world.device)
+    def _totals(self, results: list[torch.Tensor], squared_norm: torch.Tensor | float = 0.0) -> list[float]:
+        """Over all ranks: the gradient's squared norm, the loss, and the objective's sums."""
+        totals = torch.zeros(2 + self.objective.width, dtype=torch.float64, device=self._world.device)
         if parallel_state.get_tensor_model_parallel_rank() == 0:
-            for terms in results:
-                sums[:-1] += torch.stack([terms[name] for name in names])
-        sums[-1:] += extra
-        dist.all_reduce(sums)
-        return sums.tolist()
+            for result in results:
+                totals[1:] += result
+        totals[:1] += squared_norm
+        dist.all_reduce(totals)
+        return totals.tolist()
 
-    def _accumulate(self, share: Share, factors: dict[str, float], seed: int) -> tuple[float, float]:
+    def _accumulate(self, rank_batch: RankBatch, factors: Factors, seed: int) -> tuple[float, float, list[float]]:
         self._seed(seed)
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
         self._optimizer.megatron.zero_grad()
-        results = self.run(share, factors, training=True)
-        *losses, squared_norm = self._sums(results, list(factors), self._optimizer.squared_gradient_norm())
-        return sum(losses), math.sqrt(squared_norm)
+        results = self._run(rank_batch, factors, training=True)
+        squared_norm, loss, *sums = self._totals(results, self._optimizer.squared_gradient_norm())
+        return loss, math.sqrt(squared_norm), sums
 
     def _update(self, learning_rate: float, gradient_factor: float) -> None:
         self._optimizer.update(learning_rate, gradient_factor)
 
-    def evaluate(self, share: Share) -> dict[str, float]:
-        names = list(share.global_terms)
-        results = self.run(share, dict.fromkeys(names, 1.0), training=False)
-        return dict(zip(names, self._sums(results, names)[:-1], strict=True))
+    def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]:
+        return self._totals(self._run(rank_batch, factors, training=False))[2:]
 
     def _state(self, loading: bool) -> dict[str, Any]:
         metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
@@ -177,14 +178,14 @@ class MegatronEngine(SteppingEngine):
         }
         return state | {"optimizer": self._optimizer.state(state, loading)}
 
-    def save(self, folder: Place, background: bool) -> PendingSave:
+    def save(self, folder: StoragePath, background: bool) -> PendingSave:
         use_a_plain_results_queue()
         state = self._state(loading=False) | {"loss_scale": self._scale.state()}
         request = dist_checkpointing.save(state, str(folder.staging()), async_sharded_save=True)
         return pending_save(request, needs_clone=background and not self._world.on_gpu)
 
     @torch.no_grad()
-    def load(self, folder: Place) -> None:
+    def load(self, folder: StoragePath) -> None:
         state = dist_checkpointing.load(self._state(loading=True), str(self._world.on_each_node(folder.fetch)))
         for number, stage in enumerate(self._stages):
             for name, parameter in stage.named_parameters():

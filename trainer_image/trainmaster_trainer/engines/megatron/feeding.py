@@ -1,19 +1,21 @@
 """Reshapes micro-batches for Megatron, whose pipeline sends tensors of one shape throughout a step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from trainmaster_trainer.data.batches import MicroBatch
-from trainmaster_trainer.data.examples import IGNORED
+from trainmaster_trainer.data.examples import IGNORED, Group
 from trainmaster_trainer.engines.attention import Pack, VarlenKernel
 from trainmaster_trainer.engines.megatron.layers import PackParams, context_chunks
 
 
 @dataclass(frozen=True)
 class Feed:
+    groups: Sequence[Group]
     tokens: torch.Tensor  # (rows, width), of this context rank
     positions: torch.Tensor
     token_types: torch.Tensor
@@ -62,7 +64,7 @@ class Feeder:
             "labels": batch.labels,
         }
         moved = {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors.items()}
-        return Feed(pack=self._pack(batch, width) if self.as_pack else None, **moved)
+        return Feed(batch.groups, pack=self._pack(batch, width) if self.as_pack else None, **moved)
 
     def _pack(self, batch: MicroBatch, width: int) -> PackParams:
         """Padding becomes examples of its own, which no real one can see."""

@@ -15,8 +15,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron.core.utils import make_viewless_tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from trainmaster.planning.shapes import ENCODERS
 from trainmaster_trainer.engines.attention import Pack, attend
+from trainmaster_trainer.engines.megatron.families import megatron_family
+from trainmaster_trainer.models.description import ModelDescription
 
 
 @dataclass
@@ -109,25 +110,28 @@ class PostNormLayer(TransformerLayer):
         return make_viewless_tensor(hidden, requires_grad=hidden.requires_grad, keep_graph=True), None
 
 
-def block_spec(config: Any, kind: str, has_engine: bool, packed: bool, chunk: int | None) -> TransformerBlockSubmodules:
+def block_spec(
+    config: Any, model: ModelDescription, has_engine: bool, packed: bool, chunk: int | None
+) -> TransformerBlockSubmodules:
     norm: Any = Norm
+    is_post_norm = megatron_family(model.config).is_post_norm
     layer = gpt_layer_specs.get_gpt_layer_local_spec()
     if has_engine:
         from megatron.core.extensions import transformer_engine
 
         norm, local = transformer_engine.TENorm, layer
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
-        if kind == "bert":  # its residual needs the norm's output, which the fused layers keep to themselves
+        if is_post_norm:  # its residual needs the norm's output, which the fused layers keep to themselves
             layer.submodules.self_attention.submodules.linear_qkv = transformer_engine.TEColumnParallelLinear
             layer.submodules.mlp.submodules.linear_fc1 = transformer_engine.TEColumnParallelLinear
             layer.submodules.sharded_state_dict_keys_map = local.submodules.sharded_state_dict_keys_map
     parts = layer.submodules
-    if not has_engine or kind == "bert":
+    if not has_engine or is_post_norm:
         parts.input_layernorm = parts.pre_mlp_layernorm = norm
     if not has_engine or packed:
         parts.self_attention.submodules.core_attention = TorchAttention
-    if kind in ENCODERS:
+    if model.is_encoder:
         parts.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
-    if kind == "bert":
+    if is_post_norm:
         layer.module = PostNormLayer
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, chunk), layer_norm=norm)

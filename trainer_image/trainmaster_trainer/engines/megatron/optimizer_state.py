@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 
-from trainmaster_trainer.data.dealing import balance
+from trainmaster_trainer.data.balancing import balance
 
 _KINDS = ("param", "exp_avg", "exp_avg_sq")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from trainmaster.api.base import Json
-from trainmaster_trainer.redaction import redact
+from trainmaster_trainer.runtime.redaction import redact
 from trainmaster_trainer.tools.doctor import host
 from trainmaster_trainer.tools.doctor.check import Check
 from trainmaster_trainer.tools.doctor.nccl import check_nccl

@@ -63,7 +63,7 @@ class _JobFailed(Exception):
 @dataclass(frozen=True)
 class Bench:
     reference: Reference
-    devices: list[str]  # as CUDA_VISIBLE_DEVICES names them. None of them: on the CPU
+    devices: list[str]  # as CUDA_VISIBLE_DEVICES names them
     deadline: float
 
     def check(self, number: int, trial: Trial) -> Check:
@@ -100,7 +100,7 @@ class Bench:
         spec = {
             "model": {"source": str(inputs / "model")},
             "data": {"train": [{"source": str(inputs / "rows.jsonl")}]},
-            "resources": {"gpu": {"perNode": trial.gpus}} if self.devices else {},
+            "resources": {"gpu": {"perNode": trial.gpus}},
             "parallelism": trial.parallelism,
             "training": {"maxSteps": steps, "globalBatchSize": ROWS, "sequenceLength": LENGTH} | trial.training,
             "optimizer": optimizer | {"schedule": "constant", "warmupSteps": 0},
@@ -108,7 +108,7 @@ class Bench:
             "runPolicy": {"backoffLimit": 0, "restartsInPlace": 0},
         }
         # Trials that run at the same time begin on different cards, so that all cards get some.
-        first = number % len(self.devices) if self.devices else 0
+        first = number % len(self.devices)
         self._run(spec, output.with_suffix(".yaml"), [*self.devices[first:], *self.devices[:first]])
         if warnings := json.loads((output / "run.json").read_text()).get("warnings"):
             raise _JobFailed(" ".join(warnings))

@@ -1,0 +1,1 @@
+"""Learned prompts: virtual tokens in front of a frozen model."""

@@ -1,0 +1,75 @@
+"""A Hugging Face model, sharded, loaded and compiled."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+
+from trainmaster_trainer.data.batching import Batching
+from trainmaster_trainer.engines.base import EngineInputs
+from trainmaster_trainer.engines.fsdp2.compiling import Blocks
+from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
+from trainmaster_trainer.engines.fsdp2.outputs import Root
+from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths
+from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
+from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
+from trainmaster_trainer.engines.head import ChunkedLoss
+
+
+class ShardedModel:
+    def __init__(self, inputs: EngineInputs) -> None:
+        plan, world, self._inputs = inputs.plan, inputs.world, inputs
+        sizes = {"replicate": plan.replicate, "shard": plan.data_parallel // plan.replicate, "tensor": plan.tensor}
+        mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self.module = inputs.model.skeleton()
+        build_buffers(self.module, world.device)
+        if plan.tensor > 1:
+            split_tensors(self.module, mesh["tensor"])
+        self._probing: Callable[[], Any] = contextlib.nullcontext
+        if plan.precision == "fp8-mixed":
+            from trainmaster_trainer.engines.fsdp2 import float8  # torchao takes a while to import
+
+            layers = float8.convert_blocks(self.module, inputs.warn)
+            self._probing = lambda: float8.without_float8(layers)
+        if inputs.adapter:
+            # Weights that never change need no fp32 master.
+            for parameter in self.module.parameters():
+                parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
+            inputs.adapter.attach(self.module)
+        self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel)
+        shard(
+            self.root,
+            mesh["replicate", "shard"] if plan.replicate > 1 else mesh["shard"],
+            inputs.dtype,
+            plan.keep_gathered,
+        )
+        materialize(self.module, inputs.weights, inputs.adapter, world.device)
+
+    def speed_up(self, want_packing: bool) -> str | None:
+        """Once it has its weights: tries the fast paths, and compiles. Returns why it cannot be packed, if so."""
+        inputs = self._inputs
+        self.root.eval()
+        with self._probing():
+            obstacle = choose_fast_paths(
+                self.root, inputs.world, inputs.dtype, inputs.model.sequence_length, want_packing
+            )
+        self.reshard()
+        self.is_packed = want_packing and not obstacle
+        compiled, dynamic = inputs.compiled, inputs.shapes_vary
+        recomputation = inputs.plan.activation_checkpointing
+        self.blocks = Blocks(find_blocks(self.module), recomputation, compiled, dynamic, self.is_packed)
+        self.root.token_loss = ChunkedLoss(self.root.head.loss, compiled, dynamic)
+        return obstacle
+
+    def batching(self) -> Batching:
+        plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length
+        rank = world.rank // plan.tensor
+        return Batching(rank, plan.data_parallel, plan.micro_batch_size, length, self.is_packed, pinned=world.on_gpu)
+
+    def reshard(self) -> None:
+        """A forward pass without a backward pass leaves the root's parameters gathered."""
+        for module in self.root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

@@ -1,0 +1,99 @@
+"""Runs a Hugging Face model on a micro-batch, and gives what an objective reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from transformers import masking_utils
+
+from trainmaster_trainer.adapters.base import PROMPTS
+from trainmaster_trainer.data.batches import MicroBatch
+from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, VarlenKernel
+from trainmaster_trainer.engines.head import ChunkedLoss, Head
+from trainmaster_trainer.models.families import family_of
+
+# transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
+masking_utils.find_packed_sequence_indices = lambda _: None
+
+T = TypeVar("T")
+
+
+class Root(torch.nn.Module):
+    """FSDP's root module. The loss is taken inside its forward pass, where the head's weights are gathered."""
+
+    def __init__(self, model: Any, sequence_length: int, kernel: VarlenKernel | None) -> None:
+        super().__init__()
+        self.model, self.family = model, family_of(model.config)
+        self.head = Head.of(model.config.get_text_config(), model.get_output_embeddings())
+        self.token_loss = ChunkedLoss(self.head.loss)
+        self.use_own_head = isinstance(model.get_output_embeddings(), torch.nn.Linear)
+        self._plain_attention = model.config._attn_implementation
+        self._sequence_length, self._kernel = sequence_length, kernel
+
+    def use_packed_attention(self, packed: bool) -> None:
+        self.model.config._attn_implementation = PACKED_ATTENTION if packed else self._plain_attention
+
+    def forward(self, batch: MicroBatch, read: Callable[["Outputs"], T]) -> T:
+        inputs = self._inputs(batch)
+        if self.use_own_head:
+            return read(Outputs(self, batch, self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)))
+        output = self.model(**inputs, output_hidden_states=self.family.has_sentence_head)
+        hidden = output.hidden_states[-1] if self.family.has_sentence_head else output[0]
+        return read(
+            WholeLogits(self, batch, hidden.flatten(0, 1), output[0].flatten(0, 1)[batch.target_places].float())
+        )
+
+    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.tokens}
+        if prompts := getattr(self.model, PROMPTS, None):
+            inputs = {"inputs_embeds": prompts(batch.tokens, self.model.get_input_embeddings())}
+        inputs |= {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
+        if batch.packed:
+            pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
+            inputs |= {"position_ids": batch.positions, "pack": pack}
+        elif self.family.is_encoder and len(set(batch.lengths)) > 1:
+            # Padding is on the right, so causal models need no mask for it. Its positions are 0.
+            places = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
+            inputs["attention_mask"] = places == batch.positions
+        return inputs
+
+
+@dataclass
+class Outputs:
+    """With our own head, which sees the targets only, a chunk at a time."""
+
+    root: Root
+    batch: MicroBatch
+    hidden: torch.Tensor  # of every token
+
+    def _head_inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        model, places = self.root.model, self.batch.target_places
+        hidden = self.hidden if len(places) == len(self.hidden) else self.hidden[places]
+        layer = model.get_output_embeddings()
+        return self.root.family.before_token_head(model, hidden), layer.weight, layer.bias
+
+    def cross_entropy(self, factor: float) -> torch.Tensor:
+        return self.root.token_loss(*self._head_inputs(), self.batch.targets, factor)
+
+    def logits(self) -> torch.Tensor:
+        """At the targets, whole. For a few tokens only."""
+        hidden, weight, bias = self._head_inputs()
+        return self.root.head.logits(hidden, weight, bias) if hidden.shape[-1] == weight.shape[1] else hidden
+
+    def pooled(self) -> torch.Tensor:
+        return self.root.family.class_logits(self.root.model, self.hidden[self.batch.label_places]).float()
+
+
+@dataclass
+class WholeLogits(Outputs):
+    """For a model that does something to its logits which our head does not."""
+
+    at_targets: torch.Tensor
+
+    def cross_entropy(self, factor: float) -> torch.Tensor:
+        return F.cross_entropy(self.at_targets, self.batch.targets, reduction="sum") * factor
+
+    def logits(self) -> torch.Tensor:
+        return self.at_targets

@@ -1,0 +1,13 @@
+"""A file for each model family that differs from a plain causal language model."""
+
+from typing import Any
+
+from trainmaster_trainer.models.families.base import Family
+from trainmaster_trainer.models.families.bert import Bert, MegatronBert
+
+__all__ = ["Family", "family_of"]
+_FAMILIES = {"bert": Bert(), "megatron-bert": MegatronBert()}
+
+
+def family_of(config: Any) -> Family:
+    return _FAMILIES.get(config.model_type) or Family()

@@ -1,0 +1,1 @@
+"""The losses. They read a model through ModelOutputs, and know no engine."""

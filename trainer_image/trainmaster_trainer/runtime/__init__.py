@@ -1,0 +1,1 @@
+"""Process groups, the channel to the supervisor, liveness, failure names and redaction."""

@@ -1,0 +1,73 @@
+"""What a supervisor and its ranks tell each other, as JSON lines."""
+
+import os
+import threading
+from typing import Literal
+
+from trainmaster.api.base import Record
+from trainmaster.api.report import MAX_MESSAGE_LENGTH, Outcome, Report, Stage
+from trainmaster_trainer.runtime.redaction import redact
+
+CHANNEL_VARIABLE = "TRAINMASTER_CHANNEL"  # a path, which gets through a wrapper such as nsys
+OPTIONS_VARIABLE = "TRAINMASTER_LAUNCH_OPTIONS"  # a spare rank has none, and reads them from its standard input
+SCRATCH_VARIABLE = "TRAINMASTER_SCRATCH"
+_MAX_WARNINGS = 8
+
+Activity = Literal["stepping", "slow", "waiting"]
+
+
+class LaunchOptions(Record):
+    """What differs between the launches of ranks in one pod."""
+
+    restarts: int = 0
+    steps_down: int = 0
+    last_step: int = 0
+    compile_failure: str | None = None  # why the model is not to be compiled after all
+    variables: dict[str, str] = {}  # that the ranks were started with, unless the pod has its own
+
+
+class Heartbeat(Record):
+    pid: int
+    activity: Activity
+    moved: bool  # since the last heartbeat
+
+
+class Update(Record):
+    report: Report | None = None
+    outcome: Outcome | None = None
+    heartbeat: Heartbeat | None = None
+
+
+class Reporter:
+    """Holds this rank's report, and sends it whole on each change."""
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self._pipe = open(os.environ[CHANNEL_VARIABLE], "a", encoding="utf-8")  # noqa: SIM115 (open until the end)
+        self._lock = threading.Lock()
+        self._speaks = os.environ["RANK"] == "0"
+
+    def _write(self, update: Update) -> None:
+        with self._lock:
+            print(update.model_dump_json(exclude_none=True), file=self._pipe, flush=True)
+
+    def send(self, outcome: Outcome | None = None) -> None:
+        self._write(Update(report=self.report, outcome=outcome))
+
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._write(Update(heartbeat=heartbeat))
+
+    def enter(self, stage: Stage) -> None:
+        self.report.stage = stage
+        self.send()
+
+    def say(self, text: str) -> None:
+        """Logs on rank 0 only."""
+        if self._speaks:
+            print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+        warnings = [*(self.report.warnings or ()), redact(text)[: MAX_MESSAGE_LENGTH // 3]]
+        self.report.warnings = list(dict.fromkeys(warnings))[:_MAX_WARNINGS]
+        self.send()

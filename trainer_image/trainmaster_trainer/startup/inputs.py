@@ -1,0 +1,130 @@
+"""Finds a job's data, has it prepared once, and splits it for training and validation."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from trainmaster.api.inputs import DataSource
+from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.report import DataCounts, RowCounts
+from trainmaster.api.spec import Spec
+from trainmaster_trainer.data.examples import Dataset
+from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
+from trainmaster_trainer.data.sources import Source, find_source
+from trainmaster_trainer.output.cache import cached
+from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.runtime.seeds import derive_seed
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.tasks.base import Task
+from trainmaster_trainer.tasks.pretraining import Pretraining
+from trainmaster_trainer.training.corpus import Corpus
+
+_PREPARATION_VERSION = 2  # raise it when the same rows would be tokenized or stored differently
+
+
+@dataclass(frozen=True)
+class Input:
+    role: str  # train or validation
+    field: str
+    entry: DataSource
+    source: Source
+    contents: dict[str, str]
+
+
+def find_inputs(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> list[Input]:
+    inputs = []
+    for role, entries in (("train", spec.data.train), ("validation", spec.data.validation)):
+        for index, entry in enumerate(entries or ()):
+            field = f"spec.data.{role}[{index}]"
+            entry = entry.model_copy(update={"format": entry.format or spec.data.format})
+            try:
+                source = find_source(entry, field, role, volumes, pins)
+                inputs.append(Input(role, field, entry, source, source.contents()))
+            except PermissionError as error:
+                raise Failure(
+                    Reason.BAD_CREDENTIALS,
+                    f"{field}.source: {entry.source} may not be read ({error}). Check its permissions.",
+                ) from error
+    return inputs
+
+
+def load_corpus(
+    spec: Spec, task: Task, inputs: list[Input], recipe: object, output: OutputFolder, world: World
+) -> Corpus:
+    """`recipe` is all else that decides how rows become tokens."""
+    datasets: dict[str, list[Dataset]] = {"train": [], "validation": [], "test": []}
+    counts: dict[str, RowCounts] = {}
+    for item in inputs:
+        dataset, found = _load_input(item, task, recipe, output, world)
+        datasets[item.role].append(dataset)
+        total = counts.get(item.role, RowCounts()).model_dump()
+        counts[item.role] = RowCounts(**{name: total[name] + getattr(found, name) for name in total})
+    if spec.data.mock:
+        assert isinstance(task, Pretraining)
+        datasets["train"].append(task.mock())
+
+    training, weights = spec.training, [entry.weight for entry in spec.data.train or () if entry.weight]
+    # Neighbouring sequences share documents, so pre-training holds out the end of each source, not a random part.
+    by_source = spec.kind.reads_documents
+    parts: list[Dataset] = datasets["train"] if weights or by_source else [Joined(datasets["train"])]
+    for role, fraction in (("test", spec.data.test_fraction), ("validation", spec.data.validation_fraction)):
+        if fraction:
+            # Both fractions are of the whole, though the test part is gone when the validation part is taken.
+            share = fraction if role == "test" else fraction / (1 - (spec.data.test_fraction or 0))
+            splits = [
+                _split(part, share, None if by_source else derive_seed(training.seed, role), role) for part in parts
+            ]
+            parts, datasets[role] = [kept for kept, _ in splits], [held for _, held in splits]
+
+    streams = [
+        Shuffled(part, training.seed + number) for number, part in enumerate(parts if weights else [Joined(parts)])
+    ]
+    train = Blend(streams, weights or [1])
+    validation, test = (_sample(datasets[role], spec.evaluation.max_examples) for role in ("validation", "test"))
+    total_examples = (
+        training.max_steps * training.global_batch_size
+        if training.max_steps
+        else (training.epochs or 1) * train.epoch_size
+    )
+    return Corpus(
+        train, validation, test, DataCounts(**counts), training.global_batch_size, total_examples, task.formats
+    )
+
+
+def _split(dataset: Dataset, share: float, seed: int | None, role: str) -> tuple[Dataset, Dataset]:
+    kept = len(dataset) - max(1, round(share * len(dataset)))
+    if kept < 1:
+        raise Failure(
+            Reason.BAD_DATA, f"spec.data.{role}Fraction: of {len(dataset)} examples none is left to train on. Lower it."
+        )
+    return Subset(dataset, 0, kept, seed), Subset(dataset, kept, len(dataset), seed)
+
+
+def _sample(datasets: list[Dataset], most: int | None) -> Dataset | None:
+    whole = Joined(datasets)
+    if most and most < len(whole):
+        return Subset(whole, 0, most, derive_seed("validation"))
+    return whole if datasets else None
+
+
+def _load_input(
+    item: Input, task: Task, recipe: object, output: OutputFolder, world: World
+) -> tuple[Dataset, RowCounts]:
+    identity = json.dumps(
+        [_PREPARATION_VERSION, recipe, item.entry.model_dump(exclude={"weight"}, exclude_defaults=True), item.contents],
+        sort_keys=True,
+    )
+    key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    place, record = world.on_leader(
+        lambda: cached(output, key, lambda folder: task.prepare(item.entry, item.source, folder).to_json())
+    )
+    counts = RowCounts.model_validate(record)
+    if not counts.kept:
+        problem = (
+            f"all {counts.dropped} rows were dropped: each has an empty answer, or a prompt that fills "
+            "training.sequenceLength. Raise it, or check the rows"
+            if counts.dropped
+            else "it holds no rows"
+        )
+        raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: {problem}.")
+    return task.open(item.entry, item.source, world.on_each_node(place.fetch)), counts

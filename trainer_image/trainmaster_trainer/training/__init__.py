@@ -1,0 +1,1 @@
+"""The loop, with its schedule, evaluation and throughput."""

@@ -1,0 +1,40 @@
+"""A job's data as the loop sees it: which groups each step draws."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainmaster.api.report import DataCounts
+from trainmaster_trainer.data.examples import Dataset, Draw
+from trainmaster_trainer.data.order import Blend
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Blend
+    validation: Dataset | None
+    test: Dataset | None
+    counts: DataCounts
+    batch_size: int
+    total_examples: int
+    formats: list[str]
+    left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
+
+    @property
+    def max_steps(self) -> int:
+        return max(math.ceil(self.total_examples / self.batch_size), self.left_over[0])
+
+    def ends_epoch(self, step: int) -> bool:
+        return step * self.batch_size // self.train.epoch_size > (step - 1) * self.batch_size // self.train.epoch_size
+
+    def step_draws(self, step: int) -> list[Draw]:
+        """Steps count from 1. Only the last step of a run by epochs can be short."""
+        start = (step - 1) * self.batch_size - (self.left_over[1] if step == self.left_over[0] else 0)
+        return [self.train.draw(position) for position in range(start, self.examples_after(step))]
+
+    def examples_after(self, step: int) -> int:
+        return min(step * self.batch_size, self.total_examples)
+
+    def batches(self, dataset: Dataset) -> Iterator[list[Draw]]:
+        for start in range(0, len(dataset), self.batch_size):
+            yield [Draw(dataset, index) for index in range(start, min(start + self.batch_size, len(dataset)))]

@@ -1,0 +1,71 @@
+"""Passes each step's metrics on: to metrics.jsonl and the trackers, to status, and to the pod's log."""
+
+from dataclasses import dataclass
+
+from trainmaster_trainer.data.batching import RankBatch
+from trainmaster_trainer.engines.base import StepResult
+from trainmaster_trainer.output.checkpoints import LoopState
+from trainmaster_trainer.output.metrics import MetricsLog
+from trainmaster_trainer.runtime.channel import Reporter
+from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.training.evaluation import prefixed
+from trainmaster_trainer.training.throughput import Throughput
+
+
+@dataclass
+class ProgressLog:
+    file: MetricsLog | None  # on rank 0
+    throughput: Throughput
+    max_steps: int
+    world: World
+    reporter: Reporter
+
+    def step(
+        self, state: LoopState, rank_batch: RankBatch, result: StepResult, rate: float, seconds: float, waited: float
+    ) -> None:
+        self.throughput.note(rank_batch, seconds, waited)
+        if self.file:
+            line = {"step": state.step, "loss": result.loss, "learningRate": rate, "gradNorm": result.grad_norm}
+            line |= {"tokens": sum(rank_batch.lengths), "seconds": seconds} | _besides_loss(result.metrics)
+            self.file.write(line | ({"lossScale": result.loss_scale} if result.loss_scale else {}))
+        self._note(state, _besides_loss(result.metrics))
+        progress = self.reporter.report.progress
+        assert progress
+        mfu = f"  MFU {progress.mfu:.0%}" if progress.mfu else ""
+        self.reporter.say(
+            f"step {state.step}/{self.max_steps}  loss {result.loss:.4f}  "
+            f"{progress.tokens_per_second:,} tokens/s{mfu}  ETA {progress.eta}"
+        )
+
+    def validation(self, state: LoopState, metrics: dict[str, float]) -> None:
+        if self.file:
+            self.file.add_to_step(state.step, prefixed("validation", metrics))
+        self.reporter.say(f"step {state.step}  validation {_listed(metrics)}")
+        self._note(state, prefixed("validation", _besides_loss(metrics)))
+
+    def test(self, state: LoopState, metrics: dict[str, float]) -> None:
+        self.reporter.say(f"Test {_listed(metrics)}")
+        self._note(state, prefixed("test", _besides_loss(metrics)))
+
+    def _note(self, state: LoopState, metrics: dict[str, float]) -> None:
+        state.metrics = state.metrics | metrics
+        self.report(state)
+
+    def report(self, state: LoopState) -> None:
+        self.reporter.report.progress = state.progress(self.max_steps)
+        self.throughput.fill_in(self.reporter.report.progress)
+        self.reporter.send()
+
+    def sync(self) -> None:
+        self.world.on_leader(lambda: self.file.sync() if self.file else None)
+
+    def close(self) -> None:
+        self.world.on_leader(lambda: self.file.close() if self.file else None)
+
+
+def _besides_loss(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if name != "loss"}
+
+
+def _listed(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
