@@ -13,7 +13,7 @@ from tests.null_gpu.cards import card
 from tests.support import hooks
 from tests.support.jobs import manifest, merged, with_faults
 from tests.support.paths import ROOT
-from tests.support.training import SHORT_RUN
+from tests.support.training import PREFERENCE, SHORT_RUN
 from trainmaster.api.manifest import dump_documents
 
 pytestmark = pytest.mark.null_gpu
@@ -101,6 +101,13 @@ def test_a_restart_on_another_node_compiles_nothing_on_any_gpu(on_gpus, tmp_path
     assert all(lines[-1]["graphs"] >= 4 for lines in first.ranks), "for training and for validation"
     again = on_gpus(environment={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}, **settings)
     assert [(lines[-1]["graphs"] >= 4, lines[-1]["cache_misses"]) for lines in again.ranks] == [(True, 0)] * 2
+
+
+def test_no_reference_model_is_held_while_training(on_gpus):
+    wide = {"model": {"init": "random", "config": {"intermediate_size": 33_000}}} | PREFERENCE
+    settings = case(settings=wide, compile=False)
+    dpo, simpo = (on_gpus(loss, preference={"loss": loss}, **settings) for loss in ("dpo", "simpo"))
+    assert dpo.ranks[0][-1]["allocated"] < simpo.ranks[0][-1]["allocated"] + dpo.result.report.plan.parameters / 4
 
 
 def test_the_tests_for_real_gpus_start():

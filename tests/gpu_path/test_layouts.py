@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu_path.checks import assert_steady
 from tests.support.jobs import job, merged, prompt_learning
-from tests.support.training import pretraining
+from tests.support.training import CLASSIFY, DISTILL, PREFERENCE, pretraining
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
@@ -38,6 +38,9 @@ CASES = {
     "gpt2 with dropout": case(model="gpt2", settings={"model": {"config": {"attn_pdrop": 0.1}}}),
     "bert": case(settings=pretraining("bert")),
     "prompts": case(settings=prompt_learning(settings={"encoder": {"type": "lstm"}})),
+    "preference": case(2, settings=REAL_COMPILER | PREFERENCE),
+    "distill": case(2, settings=DISTILL),
+    "classify, lora": case(model="roberta", settings=CLASSIFY | {"lora": {}}),
     "megatron, data": case(2, MEGATRON, settings=REAL_COMPILER),
     "megatron, tensor and pipeline": case(4, MEGATRON | {"tensor": 2, "pipeline": 2}, activationCheckpointing="full"),
     "megatron, virtual, bert": case(2, MEGATRON | {"pipeline": 2, "virtualPipeline": 2}, settings=pretraining("bert")),
@@ -51,7 +54,7 @@ def test_it_is_steady_and_resumes(on_gpus, name):
     settings = merged(SCHEDULE, CASES[name])
     first = on_gpus(**merged(settings, {"training": {"maxSteps": 6}}))
     assert not first.result.report.warnings
-    assert_steady(first.ranks, first.result.report.plan, LAYERS)
+    assert_steady(first.ranks, first.result.report.plan, LAYERS, 2 if name in ("preference", "distill") else 1)
 
     resumed = on_gpus(**merged(settings, {"training": {"maxSteps": 7, "compile": False}}))
     assert resumed.result.column("step") == [1, 2, 3, 4, 5, 6, 7]

@@ -88,6 +88,25 @@ def build_data_folder(folder):
     for name in ("bert", "megatron-bert"):
         roughened(tiny_bert(name)).save_pretrained(folder / name)
         word_pieces(text, 200).save_pretrained(folder / name)
+    roberta = {key: value for key, value in _LLAMA_LIKE.items() if key != "num_key_value_heads"} | {"pad_token_id": 1}
+    without_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.RobertaConfig(**roberta, **without_dropout)
+    roughened(transformers.RobertaForMaskedLM(config)).save_pretrained(folder / "roberta")
+    word_pieces(text, 200).save_pretrained(folder / "roberta")
+    answers = [f" {row['answers']['text'][0]}" for row in rows]
+    pairs = zip(rows[:6], answers, reversed(answers), strict=False)
+    write_rows(
+        folder / "pairs.jsonl",
+        [
+            {"prompt": row["context"] + row["question"], "chosen": right, "rejected": f"{wrong} or so"}
+            for row, right, wrong in pairs
+        ],
+    )
+    topics = [
+        {"text": row["context"], "textPair": row["question"] * (number % 2), "label": ("b", "a", "c")[number % 3]}
+        for number, row in enumerate(rows[:6])
+    ]
+    write_rows(folder / "topics.jsonl", topics)
     for name in ("train.jsonl", "validation.jsonl"):
         shutil.copy(QUICKSTART / name, folder)
     for path in (folder, *folder.rglob("*")):  # pods read it as another user

@@ -26,7 +26,7 @@ def mean_loss(model, examples):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
-def train(model, examples, steps, learning_rate=1e-3):
+def train(model, examples, steps, learning_rate=1e-3, loss_of=mean_loss):
     """Every step sees all the examples, so that their order cannot matter. Returns losses and gradient norms."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -36,7 +36,7 @@ def train(model, examples, steps, learning_rate=1e-3):
     optimizer = torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.95))
     losses, norms = [], []
     for _ in range(steps):
-        loss = mean_loss(model, examples)
+        loss = loss_of(model, examples)
         loss.backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(parameters, 1.0)))
         optimizer.step()

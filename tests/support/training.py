@@ -163,3 +163,16 @@ def _run_ranks(assignment, resources, hook, environment):
                     process.kill()
         lines = [[line for line in channel.read_text().splitlines() if '{"report"' in line] for channel in channels]
         return [Update.model_validate_json(said[-1]) if said else None for said in lines]
+
+
+def on_file(name):
+    return {"train": [{"source": f"pvc://data/{name}"}]}
+
+
+PREFERENCE = {"task": "preference", "data": on_file("pairs.jsonl")}
+DISTILL = {
+    "task": "distill",
+    "distillation": {"teacher": {"source": "pvc://data/qwen2"}},
+    "data": on_file("labelled.jsonl"),
+}
+CLASSIFY = {"task": "classify", "data": on_file("topics.jsonl")}

@@ -61,11 +61,14 @@ spec:
           spec:
             properties:
               task:
-                description: 'Supervised fine-tuning, pre-training on plain text, or learning prompts for a frozen model. Default: sft.'
+                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, or labelling texts. Default: sft.'
                 enum:
                 - sft
                 - pretrain
                 - prompt-learning
+                - preference
+                - distill
+                - classify
                 type: string
               model:
                 properties:
@@ -152,7 +155,7 @@ spec:
                     type: array
                     description: 'Ends of the names of the layers to adapt, such as q_proj. Default: all linear layers but the head.'
                   merge:
-                    description: 'Also write the whole model, with the adapter added in, to model/. Default: false.'
+                    description: 'Also write the whole model, with the adapter added in, to model/. A classifier does so unless told not to. Default: false.'
                     type: boolean
                 type: object
                 description: Freeze the model, and train low-rank adapters on it.
@@ -249,6 +252,96 @@ spec:
                   message: 'initText needs method: prompt-tuning'
                   rule: (has(self.method) && self.method == 'prompt-tuning') || self.tasks.all(t, !has(t.initText))
                 description: 'The settings of task: prompt-learning.'
+              preference:
+                properties:
+                  loss:
+                    description: 'simpo needs no reference model. Default: dpo.'
+                    enum:
+                    - dpo
+                    - ipo
+                    - simpo
+                    type: string
+                  beta:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'Scales the rewards. Default: 0.1, and 2 for simpo.'
+                    minimum: 0
+                  margin:
+                    minimum: 0
+                    type: number
+                    description: 'By how much the chosen reward is to lead (dpo, simpo). Default: 0, and 0.5 for simpo.'
+                  sftWeight:
+                    description: 'Adds this much cross-entropy on the chosen answers. Default: 0.0.'
+                    minimum: 0
+                    type: number
+                  reference:
+                    properties:
+                      source:
+                        description: A causal model with the same vocabulary, on the hub or in a folder.
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must not contain '..' as a folder; write the path out
+                          rule: "!self.matches('(^|/)[.][.](/|$)')"
+                      revision:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: 'Branch, tag or commit of a hub model. Default: main.'
+                    required:
+                    - source
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .revision
+                      message: revision applies only to an hf:// source
+                      rule: "!has(self.revision) || (has(self.source) && self.source.startsWith('hf://'))"
+                    description: 'What rewards are measured against. Default: the model.'
+                type: object
+                description: 'The settings of task: preference.'
+              distillation:
+                properties:
+                  teacher:
+                    properties:
+                      source:
+                        description: A causal model with the same vocabulary, on the hub or in a folder.
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must not contain '..' as a folder; write the path out
+                          rule: "!self.matches('(^|/)[.][.](/|$)')"
+                      revision:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: 'Branch, tag or commit of a hub model. Default: main.'
+                    required:
+                    - source
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .revision
+                      message: revision applies only to an hf:// source
+                      rule: "!has(self.revision) || (has(self.source) && self.source.startsWith('hf://'))"
+                    description: The frozen model to learn from.
+                  temperature:
+                    description: "Softens both models' probabilities. Default: 1.0."
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  hardWeight:
+                    description: 'The share of the loss that is plain cross-entropy. Default: 0.5.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                required:
+                - teacher
+                type: object
+                description: 'The settings of task: distill.'
               data:
                 properties:
                   train:
@@ -614,7 +707,7 @@ spec:
                     type: integer
                     description: 'Passes over the training data. Default: 1, unless maxSteps is set.'
                   globalBatchSize:
-                    description: 'Examples per optimizer step, over all ranks. Default: 32.'
+                    description: 'Examples per optimizer step, over all ranks. A pair or a chat is one. Default: 32.'
                     maximum: 1048576
                     minimum: 1
                     type: integer
@@ -687,7 +780,7 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'Peak learning rate. Default: 5e-6; 1e-4 on a frozen model; 3e-4 for pre-training from random weights.'
+                    description: 'Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference 1e-6 or 1e-5; for classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.'
                     minimum: 0
                   minLearningRate:
                     minimum: 0
@@ -1017,6 +1110,12 @@ spec:
             - fieldPath: .promptLearning
               message: 'task: prompt-learning and promptLearning go together'
               rule: has(self.promptLearning) == (has(self.task) && self.task == 'prompt-learning')
+            - fieldPath: .preference
+              message: 'it needs task: preference'
+              rule: "!has(self.preference) || (has(self.task) && self.task == 'preference')"
+            - fieldPath: .distillation
+              message: 'task: distill and distillation go together'
+              rule: has(self.distillation) == (has(self.task) && self.task == 'distill')
             - fieldPath: .lora
               message: set promptLearning or lora, not both
               rule: '!(has(self.promptLearning) && has(self.lora))'

@@ -19,7 +19,10 @@ class Lora(Section):
         description="Ends of the names of the layers to adapt, such as q_proj. Default: "
         "all linear layers but the head.",
     )
-    merge: bool = Field(False, description="Also write the whole model, with the adapter added in, to model/.")
+    merge: bool = Field(
+        False,
+        description="Also write the whole model, with the adapter added in, to model/. On for a classifier.",
+    )
 
     @property
     def scaled_alpha(self) -> float:

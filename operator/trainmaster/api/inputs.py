@@ -16,7 +16,7 @@ PresetName = Literal[
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-def _hub_only(field: str) -> Rule:
+def hub_only(field: str) -> Rule:
     return Rule(
         field,
         f"{field} applies only to an hf:// source",
@@ -51,7 +51,7 @@ class Model(Section):
     )
 
     rules = (
-        _hub_only("revision"),
+        hub_only("revision"),
         Rule(
             "source",
             "set source or preset",
@@ -88,7 +88,7 @@ class DataSource(Section):
     encoding: Name | None = Field(None, description="Of text files, as Python names it. Default: UTF-8.")
 
     rules = (
-        *map(_hub_only, ("split", "subset", "revision")),
+        *map(hub_only, ("split", "subset", "revision")),
         *map(_files_only, ("file_type", "delimiter", "encoding")),
     )
 

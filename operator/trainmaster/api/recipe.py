@@ -24,7 +24,9 @@ class Training(Section):
     epochs: int | None = Field(
         None, ge=1, le=100_000, description="Passes over the training data. Default: 1, unless maxSteps is set."
     )
-    global_batch_size: BatchSize = Field(32, description="Examples per optimizer step, over all ranks.")
+    global_batch_size: BatchSize = Field(
+        32, description="Examples per optimizer step, over all ranks. A pair or a chat is one."
+    )
     micro_batch_size: BatchSize | None = Field(
         None,
         description="Examples per forward pass on one rank; with packing, room for this many full-length examples. "
@@ -67,8 +69,8 @@ class Optimizer(Section):
     learning_rate: float | None = Field(
         None,
         gt=0,
-        description="Peak learning rate. Default: 5e-6; 1e-4 on a frozen model; "
-        "3e-4 for pre-training from random weights.",
+        description="Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference 1e-6 or 1e-5; for "
+        "classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.",
     )
     min_learning_rate: float | None = Field(
         None, ge=0, description="Learning rate at the end of the decay. Default: a tenth of the peak."

@@ -11,6 +11,7 @@ from trainmaster.api.adapters import Lora
 from trainmaster.api.base import Json, Rule, Section, at_most_one
 from trainmaster.api.inputs import Data, Model
 from trainmaster.api.locations import Location
+from trainmaster.api.objectives import Distillation, Preference, SecondModel
 from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplate, Resources, RunPolicy
 from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
@@ -35,12 +36,16 @@ def _needs_validation(field: str, condition: str, is_set: Callable[["Spec"], obj
 
 
 class Spec(Section):
-    task: Literal["sft", "pretrain", "prompt-learning"] = Field(
-        "sft", description="Supervised fine-tuning, pre-training on plain text, or learning prompts for a frozen model."
+    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify"] = Field(
+        "sft",
+        description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning "
+        "on chosen and rejected answers, learning from a teacher, or labelling texts.",
     )
     model: Model = Field(description="The model to train.")
     lora: Lora | None = Field(None, description="Freeze the model, and train low-rank adapters on it.")
     prompt_learning: PromptLearning | None = Field(None, description="The settings of task: prompt-learning.")
+    preference: Preference | None = Field(None, description="The settings of task: preference.")
+    distillation: Distillation | None = Field(None, description="The settings of task: distill.")
     data: Data = Field(description="The data to train and validate on.")
     resources: Resources = Field(default_factory=Resources, description="Nodes, GPUs, CPU and memory.")
     parallelism: Parallelism = Field(default_factory=Parallelism, description="How the work is split over ranks.")
@@ -64,6 +69,18 @@ class Spec(Section):
             "task: prompt-learning and promptLearning go together",
             "has(self.promptLearning) == (has(self.task) && self.task == 'prompt-learning')",
             lambda spec: (spec.prompt_learning is not None) == (spec.task == "prompt-learning"),
+        ),
+        Rule(
+            "preference",
+            "it needs task: preference",
+            "!has(self.preference) || (has(self.task) && self.task == 'preference')",
+            lambda spec: spec.preference is None or spec.task == "preference",
+        ),
+        Rule(
+            "distillation",
+            "task: distill and distillation go together",
+            "has(self.distillation) == (has(self.task) && self.task == 'distill')",
+            lambda spec: (spec.distillation is not None) == (spec.task == "distill"),
         ),
         at_most_one("prompt_learning", "lora"),
         Rule(
@@ -105,11 +122,28 @@ class Spec(Section):
         return self.lora is not None or self.prompt_learning is not None
 
     @property
+    def writes_whole_model(self) -> bool:
+        """A classifier's labels are in its config, which an adapter does not have, so by default it is merged."""
+        if self.lora and self.kind.classifies and "merge" not in self.lora.model_fields_set:
+            return True
+        return self.lora.merge if self.lora else not self.freezes_model
+
+    @property
+    def second_model(self) -> tuple[str, SecondModel] | None:
+        """The teacher or the stated reference, with its field's path."""
+        if self.distillation:
+            return "distillation.teacher", self.distillation.teacher
+        if self.preference and self.preference.reference and self.preference.uses_reference:
+            return "preference.reference", self.preference.reference
+        return None
+
+    @property
     def compiles(self) -> bool:
         return self.resources.gpu is not None if self.training.compile is None else self.training.compile
 
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
+        sources += [self.second_model[1].source] if self.second_model else []
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
         return [Location.parse(text) for text in (self.model.source, self.model.tokenizer, prompts, *sources) if text]
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from trainmaster.api.inputs import Model
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure
 from trainmaster.api.report import Plan
-from trainmaster.api.spec import Spec
 from trainmaster.api.units import format_bytes
 from trainmaster.cli.arguments import INVALID, File, Format, Settings, Style, Volumes, fail, read_job, read_volumes
 from trainmaster.planning.advice import fewest_gpus, refusal
@@ -23,14 +23,14 @@ _BAR_WIDTH = 40
 _COLOURS = ("blue", "cyan", "magenta", "green", "yellow", "bright_blue", "bright_magenta", "white")
 
 
-def _stored_shape(spec: Spec, volumes: dict[str, str]) -> Shape | None:
+def _stored_shape(model: Model, volumes: dict[str, str]) -> Shape | None:
     """From config.json, if the model is in a folder that is at hand."""
-    source = Location.parse(spec.model.source or "hf://none")
+    source = Location.parse(model.source or "hf://none")
     folder = {"": ".", "pvc": volumes.get(source.root)}.get(source.scheme)
     if folder is None or not (file := Path(folder, Path(source.path).expanduser(), "config.json")).is_file():
         return None
     try:
-        return Shape.of(dict(json.loads(file.read_bytes())), spec.model.config)
+        return Shape.of(dict(json.loads(file.read_bytes())), model.config)
     except (OSError, ValueError, TypeError) as error:
         fail(f"spec.model.source: {file} cannot be read as a config ({error}).", INVALID)
 
@@ -84,7 +84,11 @@ def plan(
 ) -> None:
     """Check a job and choose its layout, offline. Exits with 1 if it does not fit."""
     planner = Planner.of(read_job(file, settings).spec)
-    planner = replace(planner, shape=_stored_shape(planner.spec, read_volumes(volumes, [])) or planner.shape)
+    spec, folders = planner.spec, read_volumes(volumes, [])
+    teacher = _stored_shape(Model(source=spec.distillation.teacher.source), folders) if spec.distillation else None
+    planner = replace(
+        planner, shape=_stored_shape(spec.model, folders) or planner.shape, teacher=teacher or planner.teacher
+    )
     try:
         verdict = planner.verdict()
     except Failure as failure:

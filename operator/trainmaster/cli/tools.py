@@ -80,7 +80,8 @@ def preview(
         typer.echo(json.dumps(found, indent=2))
         return
     for number, example in enumerate(found["examples"], start=1):
-        typer.secho(f"Example {number}: {example['source']}, {example['tokens']} tokens", bold=True)
+        more = "".join(f", {key} {example[key]}" for key in ("side", "label") if key in example)
+        typer.secho(printable(f"Example {number}: {example['source']}, {example['tokens']} tokens{more}"), bold=True)
         for segment in example["segments"]:
             text = printable(segment["text"])
             typer.echo(typer.style(f"\u27e6{text}\u27e7", fg="green") if segment["trained"] else text, nl=False)

@@ -67,8 +67,8 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
     for kind in sorted(CARDS, key=lambda kind: CARDS[kind].mebibytes) if resources.gpu else ():
         other = _changed(spec, "resources", gpu=Gpu.model_validate({"type": kind, "perNode": resources.ranks_per_node}))
         hardware = replace(Hardware.stated(other.resources), engines=planner.hardware.engines)
-        if (hardware.memory or 0) > (planner.hardware.memory or 0) and Planner(
-            other, planner.shape, hardware
+        if (hardware.memory or 0) > (planner.hardware.memory or 0) and replace(
+            planner, spec=other, hardware=hardware
         ).has_room():
             yield f"set resources.gpu.type to {kind}"
             break

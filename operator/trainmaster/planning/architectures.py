@@ -9,6 +9,7 @@ class Architecture:
     is_gated: bool = False  # Llama's kind of block: RMS norms, RoPE and a gated feed-forward layer
     is_encoder: bool = False
     is_splittable: bool = False  # by tensor parallelism, and by Megatron
+    only_classifies: bool = False
     has_qkv_bias: bool = False
     has_qk_norm: bool = False
     has_sentence_head: bool = False
@@ -23,5 +24,6 @@ ARCHITECTURES = {
     "gpt2": Architecture(is_splittable=True, is_gpt2_style=True),
     "bert": Architecture(is_encoder=True, is_splittable=True, has_sentence_head=True),
     "megatron-bert": Architecture(is_encoder=True, is_splittable=True),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Architecture(is_encoder=True, only_classifies=True)),
 }
 UNKNOWN = Architecture(is_understood=False)

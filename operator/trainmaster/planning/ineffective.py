@@ -27,6 +27,12 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
             yield f"data.{name}", "pre-training cuts documents into sequences, and loses nothing"
     for name in _changed(data, "format") if data.mock else ():
         yield f"data.{name}", "mock data has no rows"
+    if not spec.kind.has_row_formats and any(
+        each.format for each in (data, *(data.train or ()), *(data.validation or ()))
+    ):
+        yield "data.format", f"task: {spec.task} tells the layout of its rows from their columns"
+    if spec.kind.classifies and data.chat_template:
+        yield "data.chatTemplate", "a classifier reads plain texts"
     if data.train and len(data.train) == 1 and data.train[0].weight:
         yield "data.train[0].weight", "there is only one source"
     for role, sources in (("train", data.train), ("validation", data.validation)):
@@ -53,6 +59,13 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
     if not spec.checkpoints.enabled:
         for name in _changed(spec.checkpoints, "every_steps", "interval", "background", "keep_last", "keep_best"):
             yield f"checkpoints.{name}", "checkpoints.enabled is false"
+    if preference := spec.preference:
+        if preference.reference and not preference.uses_reference:
+            yield "preference.reference", f"{preference.loss} has no reference model"
+        if preference.margin is not None and preference.loss == "ipo":
+            yield "preference.margin", "ipo's margin follows from beta"
+    if spec.lora and spec.lora.dropout and not spec.kind.has_dropout:
+        yield "lora.dropout", f"task: {spec.task} trains without dropout"
     if spec.profiling and steps and spec.profiling.start_step > steps:
         yield "profiling", f"it starts at step {spec.profiling.start_step}, and the run ends at step {steps}"
 

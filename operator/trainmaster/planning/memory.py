@@ -10,6 +10,8 @@ from trainmaster.planning.workload import Choice, Workload
 # The CUDA context, and NCCL's buffers. They lie outside torch's allocator, and are allowances.
 _CONTEXT_BYTES = 768 << 20
 _NCCL_BYTES = 1024 << 20
+DISTILLED_LOGITS = 1 << 26  # in a chunk
+_DISTILLED_BYTES = 28  # for each: both models' logits and probabilities in fp32, and their gradients
 _FRAGMENTATION = 1.025  # with expandable segments
 
 
@@ -37,9 +39,8 @@ def footprint(work: Workload, choice: Choice) -> Footprint:
     """That of the fullest moment on the fullest rank."""
     moments = _megatron(work, choice) if choice.layout.engine == "megatron" else _fsdp2(work, choice)
     resources = work.spec.resources
-    return max(moments, key=sum)._replace(
-        context=_CONTEXT_BYTES + (_NCCL_BYTES if resources.gpu and resources.ranks > 1 else 0)
-    )
+    peak = Footprint(*map(sum, zip(max(moments, key=sum), _teacher(work, choice), strict=True)))
+    return peak._replace(context=_CONTEXT_BYTES + (_NCCL_BYTES if resources.gpu and resources.ranks > 1 else 0))
 
 
 def reserved_bytes(work: Workload, choice: Choice) -> float:
@@ -52,18 +53,32 @@ def reserved_bytes(work: Workload, choice: Choice) -> float:
     held, passes = _ParameterCounts.of(work, layout), work.passes(choice)
     unreduced = choice.keep_gathered and passes > 1
     computing = max(moment.total - moment.gradients * (not unreduced) for moment in _fsdp2(work, choice))
+    computing += _teacher(work, choice).total
     gathering = work.number_bytes * (held.root * (1 + 1 / shards) + held.block)
     reducing = 4 * (held.trained + held.trained_root * (passes > 1 and not unreduced)) / shards
     return peak.context + _FRAGMENTATION * computing + gathering + reducing
+
+
+def _teacher(work: Workload, choice: Choice) -> Footprint:
+    """It is sharded over the ranks of each copy, and runs a block at a time while the student's activations exist."""
+    if not (teacher := work.teacher):
+        return Footprint(0, 0, 0)
+    size, shards = work.number_bytes, work.spec.resources.ranks / choice.layout.replicate
+    gathered = size * (teacher.outside_blocks + teacher.block_matrices * (1 + (shards > 1)))
+    passing = work.tokens_per_pass(choice) * size * (3 * teacher.ffn + 4 * teacher.hidden)
+    return Footprint(size * teacher.parameters / shards, 0, 0, activations=passing, gathered=gathered)
 
 
 def _head(work: Workload, tokens: float, split: int) -> tuple[float, float]:
     """A chunk of logits, which compiled code overwrites with their gradient, and the head's own gradient."""
     size, compiled = work.number_bytes, work.spec.compiles and split == 1
     logits = tokens * work.target_share * work.shape.vocabulary / split
-    chunks = math.ceil(logits / logits_per_chunk(compiled))
+    if not logits:
+        return 0, 0
+    chunks = math.ceil(logits / (DISTILLED_LOGITS if work.spec.distillation else logits_per_chunk(compiled)))
     copies = (work.shape.vocabulary % 64 > 0) + (0 if work.spec.freezes_model else min(chunks, 2))
-    return logits / chunks * (size if compiled else 12), copies * size * work.shape.embedding / split
+    per_logit = _DISTILLED_BYTES if work.spec.distillation else size if compiled else 12
+    return logits / chunks * per_logit, copies * size * work.shape.embedding / split
 
 
 def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, float]:

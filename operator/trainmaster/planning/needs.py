@@ -24,8 +24,8 @@ def needs_of(work: Workload, choice: Choice, rank_bytes: float) -> Needs:
     # Megatron stores the model in its own format besides the fp32 masters.
     per_parameter = 12 + (work.number_bytes if choice.layout.engine == "megatron" else 0)
     checkpoint = per_parameter * work.trained_parameters * policy.enabled
-    exports_model = not spec.freezes_model or (spec.lora and spec.lora.merge)
-    export = work.number_bytes * work.shape.parameters * bool(exports_model)
+    exports_model = spec.writes_whole_model
+    export = work.number_bytes * work.shape.parameters * exports_model
     export += 4 * work.trained_parameters * spec.freezes_model
     # A new checkpoint is whole before the oldest one goes.
     disk = checkpoint * (policy.keep_last + max(policy.keep_best, spec.output.export == "best") + 1) + export

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
+from trainmaster.api.inputs import Model
 from trainmaster.api.placement import Engine
 from trainmaster.api.reasons import Failure
 from trainmaster.api.recipe import Precision
@@ -40,11 +41,13 @@ class Planner:
     shape: Shape | None
     hardware: Hardware
     typical_length: int | None = None  # of an example, once the data has been read
+    teacher: Shape | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> "Planner":
         """From the spec alone."""
-        return cls(spec, expected_shape(spec.model), Hardware.stated(spec.resources))
+        teacher = expected_shape(Model(source=spec.distillation.teacher.source)) if spec.distillation else None
+        return cls(spec, expected_shape(spec.model), Hardware.stated(spec.resources), teacher=teacher)
 
     def keeping(self, engine: str) -> "Planner":
         """For a run that has checkpoints, which only the engine that wrote them can read."""
@@ -68,7 +71,10 @@ class Planner:
     def _workload(self) -> Workload | None:
         if not (self.shape and self.shape.understood):
             return None
-        return Workload(self.spec, self.shape, self.length, self._precision, self.typical_length or self.length)
+        shape, teacher = self.shape, self.teacher if self.teacher and self.teacher.understood else None
+        if self.spec.kind.classifies:  # it has no output embeddings of its own
+            shape = replace(shape, config=shape.config | {"tie_word_embeddings": True})
+        return Workload(self.spec, shape, self.length, self._precision, self.typical_length or self.length, teacher)
 
     def _layouts(self) -> list[Layout]:
         spec, shape = self.spec, self.shape
@@ -110,6 +116,8 @@ class Planner:
                 if shape
                 else "The model's sizes are not known without its config.json, so its fit is not checked here."
             )
+        if work and spec.distillation and not work.teacher:
+            why += " The teacher's sizes are not known here, so its memory is not counted."
         for _ in range(steps_down):
             choice = smaller(spec, choice) or choice
         if steps_down:

@@ -20,8 +20,10 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     card, shape, layout, size = card or CARDS["a100-80gb"], work.shape, choice.layout, work.number_bytes
     per_node, groups = work.spec.resources.ranks_per_node, work.data_parallel(layout)
     length, examples, frozen = work.typical_length, work.examples_per_rank(layout), work.spec.freezes_model
+    per_row = work.spec.kind.examples_per_row
     packed = work.spec.training.packing is not False
     passes = math.ceil(examples * length / (choice.micro_batch_size * work.length)) if packed else work.passes(choice)
+    examples *= per_row
     tokens = examples * length / passes / layout.context
     peak, blocks = card.teraflops * 1e12, shape.layers / layout.pipeline
 
@@ -34,6 +36,8 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     speed = peak * _BEST_SHARE_OF_PEAK * area / (area + _HALF_SPEED_AREA)
     speed *= _FP8_GAIN if work.precision == "fp8-mixed" else 1 / 8 if work.precision == "fp32" else 1
     flops = examples * training_flops(shape, frozen, length, length * work.target_share, length * length)
+    if work.teacher:  # a forward pass is a third of a training one
+        flops += examples * training_flops(work.teacher, False, length, length, length * length) / 3 * layout.tensor
     if layout.engine == "fsdp2":  # every tensor rank computes the whole head
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
     busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])

@@ -29,6 +29,7 @@ class Workload:
     length: int
     precision: Precision
     typical_length: int
+    teacher: Shape | None = None
 
     @cached_property
     def number_bytes(self) -> int:
@@ -36,6 +37,8 @@ class Workload:
 
     @cached_property
     def target_share(self) -> float:
+        if self.spec.kind.classifies:
+            return 0.0
         return _MASKED_SHARE if self.shape.architecture.is_encoder else 1.0
 
     @cached_property
@@ -78,4 +81,4 @@ class Workload:
 
     def tokens_per_pass(self, choice: Choice) -> float:
         examples = min(choice.micro_batch_size, self.examples_per_rank(choice.layout))
-        return examples * self.length / choice.layout.context
+        return examples * self.spec.kind.examples_per_row * self.length / choice.layout.context

@@ -20,7 +20,6 @@ def plain_name(name: str) -> str:
 
 class Adapter(Protocol):
     folders: tuple[str, ...]  # of the output, that `write` fills
-    merges: bool  # whether model/ gets the whole model besides
     needs_text_settings: bool  # whether its folder gets the tokenizer and the generation settings
 
     def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None: ...

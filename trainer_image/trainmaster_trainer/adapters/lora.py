@@ -29,18 +29,17 @@ class LoraAdapter:
     needs_text_settings = True
 
     def __init__(self, settings: Lora, seed: int, model: ModelDescription, base: ModelFiles | None) -> None:
-        self.merges = settings.merge
         self._seed, self._model = seed, model
         skeleton = model.skeleton()
-        head = skeleton.get_output_embeddings()
-        self._head_name = next(f"{name}.weight" for name, module in skeleton.named_modules() if module is head)
-        layers = {
-            name: module
-            for name, module in skeleton.named_modules()
-            if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
-        }
+        modules, head = dict(skeleton.named_modules()), skeleton.get_output_embeddings()
+        self._head_name = next((f"{name}.weight" for name, module in modules.items() if module is head), None)
+        class_head = model.family.class_head if model.classifies else ()
+        self._whole = [name for name in modules if name.rpartition(".")[2] in class_head]  # trained without adapters
+        linear = {name: module for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)}
+        layers = {name: module for name, module in linear.items() if module is not head and not self._is_whole(name)}
         self._config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="SEQ_CLS" if model.classifies else "CAUSAL_LM",
+            exclude_modules=list(filter(self._is_whole, linear)) or None,
             r=settings.rank,
             lora_alpha=settings.scaled_alpha,
             lora_dropout=settings.dropout,
@@ -50,8 +49,11 @@ class LoraAdapter:
             revision=base.revision if base else None,
         )
 
+    def _is_whole(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for module in self._whole)
+
     def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None:
-        tokenizer, head = self._model.tokenizer, weights.stored(self._head_name)
+        tokenizer, head = self._model.tokenizer, weights.stored(self._head_name) if self._head_name else None
         if "chat" not in formats or head is None or (stop := end_of_turn(tokenizer)) is None:
             return
         others = [token for token in tokenizer.added_tokens_decoder if token != stop and token < head.get_shape()[0]]
@@ -65,13 +67,16 @@ class LoraAdapter:
             )
 
     def attach(self, model: Any) -> None:
-        peft.inject_adapter_in_model(self._config, model, low_cpu_mem_usage=True)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # PEFT gives them the frozen layer's format
-                parameter.data = parameter.data.float()
+        # With a task, PEFT would wrap the head, and keep a frozen copy of it.
+        peft.inject_adapter_in_model(dataclasses.replace(self._config, task_type=None), model, low_cpu_mem_usage=True)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad or self._is_whole(name):  # PEFT gives them the frozen layer's format
+                parameter.requires_grad_().data = parameter.data.float()
 
     def first_value(self, name: str, shape: torch.Size, weights: FirstWeights) -> torch.Tensor:
         """As PEFT draws them, but from a seed that no number of ranks changes."""
+        if ".lora_" not in name:
+            return weights.whole(name)
         if ".lora_B." in name:
             return torch.zeros(shape)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "weights", name))
@@ -93,7 +98,9 @@ class LoraAdapter:
             f"base_model.model.{key.replace('.default.', '.')}": tensor.contiguous() for key, tensor in trained.items()
         }
         write_tensors(named, folder / "adapter_model.safetensors")
-        dataclasses.replace(self._config, inference_mode=True).save_pretrained(folder)
+        dataclasses.replace(self._config, inference_mode=True, modules_to_save=self._whole or None).save_pretrained(
+            folder
+        )
 
 
 def _targets(stated: list[str] | None, layers: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads a chat row, in OpenAI's or ShareGPT's layout, as the messages that chat templates take."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.data.rows import Row
@@ -23,6 +23,11 @@ class Conversation:
     @property
     def length(self) -> int:
         return sum(len(message["content"]) for message in self.messages)
+
+
+class Turn(NamedTuple):
+    message: Json
+    is_trained: bool  # whether the row allows it
 
 
 def _structured(row: Row, value: Any, what: str) -> Any:
@@ -77,23 +82,28 @@ def _message(row: Row, turn: Any, where: str) -> Json:
     return message
 
 
-def read_messages(row: Row, column: str) -> list[tuple[Json, bool]]:
-    """Each message, with whether the row lets it be trained on."""
-    turns = _structured(row, row.value(column), column) or []
+def read_turns(row: Row, turns: Any, column: str) -> list[Turn]:
+    turns = _structured(row, turns, column) or []
     if not isinstance(turns, list):
         raise row.error(f"{column} must be a list of messages.")
     return [
-        (_message(row, turn, f"{column}[{number}]"), turn.get("weight", 1) != 0) for number, turn in enumerate(turns)
+        Turn(_message(row, turn, f"{column}[{number}]"), turn.get("weight", 1) != 0)
+        for number, turn in enumerate(turns)
     ]
 
 
 def read_conversation(row: Row, column: str, context: str | None = None) -> Conversation | None:
     """`context` names a column of messages that come first and are not trained on."""
-    turns = [(message, False) for message, _ in read_messages(row, context)] if context else []
-    turns += read_messages(row, column)
+    earlier = read_turns(row, row.value(context), context) if context else []
+    return conversation_of(
+        row, [Turn(turn.message, False) for turn in earlier] + read_turns(row, row.value(column), column)
+    )
+
+
+def conversation_of(row: Row, turns: list[Turn]) -> Conversation | None:
     system = row.as_text(row.get("system"), "system")
     if system.strip() and turns and turns[0][0]["role"] != "system":
-        turns.insert(0, ({"role": "system", "content": system}, False))
+        turns = [Turn({"role": "system", "content": system}, False), *turns]
     trained = [
         number
         for number, (message, allowed) in enumerate(turns)

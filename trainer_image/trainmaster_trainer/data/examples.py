@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 IGNORED = -100
+CHOSEN, REJECTED = 0, 1  # the labels of a preference pair's sides
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,10 @@ class Blend:
         self._shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
         self.epoch_size = sum(len(stream.dataset) for stream in streams)
 
+    def distinct_draws(self, count: int) -> int:
+        """Of the first `count` draws, none after this many brings a new row."""
+        return min(count, self.epoch_size) if len(self._streams) == 1 else count
+
     def draw(self, position: int) -> Draw:
         # Each stream takes its share of the positions that those before it have left.
         for stream, share in zip(self._streams[:-1], self._shares, strict=False):

@@ -1,11 +1,14 @@
 """What becomes of a row that is longer than the sequence."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainmaster.api.report import RowCounts
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
+from trainmaster_trainer.data.tally import Tally
+
+TOO_LONG = "the row is longer than training.sequenceLength"
+PROMPT_TOO_LONG = "the prompt fills training.sequenceLength"
+NO_ANSWER = "there is no answer to train on"
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,18 @@ class LengthLimit:
                 "Raise it, or set data.overlong to truncate or drop."
             )
 
-    def apply(self, row: Row, tokenized: Tokenized, counts: RowCounts) -> Iterator[Tokenized]:
-        """Yields the row as it will be trained on, or nothing, and counts it."""
-        self.refuse_if_asked(row, len(tokenized.tokens))
-        too_long = len(tokenized.tokens) > self.length
-        trained = tokenized.trained[: self.length]
-        if (too_long and self.policy == "drop") or not any(trained[1:]):
-            counts.dropped += 1
-            return
-        counts.kept += 1
-        counts.truncated += too_long
-        end = len(trained) - trained[::-1].index(True)  # what follows the last target teaches nothing
-        yield Tokenized(tokenized.tokens[:end], trained[:end])
+    def cut(self, row: Row, group: list[Tokenized], tally: Tally) -> tuple[list[Tokenized], bool] | None:
+        """What fits and has something to learn, and whether that is less than all. None for a row that is dropped."""
+        longest = max(len(each.tokens) for each in group)
+        self.refuse_if_asked(row, longest)
+        if longest > self.length and self.policy == "drop":
+            tally.drop(row, TOO_LONG)
+            return None
+        kept = []
+        for each in group:
+            if any((trained := each.trained[: self.length])[1:]):
+                end = len(trained) - trained[::-1].index(True)  # what follows the last target teaches nothing
+                kept.append(Tokenized(each.tokens[:end], trained[:end], each.label))
+        if not kept:
+            tally.drop(row, PROMPT_TOO_LONG if longest > self.length else NO_ANSWER)
+        return (kept, longest > self.length) if kept else None

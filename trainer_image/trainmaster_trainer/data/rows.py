@@ -81,6 +81,13 @@ class Row:
     def text(self, column: str) -> str:
         return self.as_text(self.value(column), column)
 
+    def nested(self, column: str) -> Any:
+        """A column that holds either text or messages. In a table, messages are JSON text."""
+        value = self.value(column)
+        if isinstance(value, str) and _MESSAGES.match(value):
+            return self.structured(value, column)
+        return value
+
     def structured(self, value: Any, what: str) -> Any:
         """Tables, and many files, hold nested values as JSON text."""
         try:
@@ -112,6 +119,9 @@ class Row:
         return "" if value is None else getattr(value, "spelling", None) or str(value)
 
 
+_MESSAGES = re.compile(
+    r'\s*\[?\s*\{\s*"(role|from|content|value|messages)"\s*:(?=.*"(role|from|content|value)"\s*:)', re.DOTALL
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _HALF_A_PAIR = "holds half of a \\u surrogate pair, which is no character. Remove it."
 

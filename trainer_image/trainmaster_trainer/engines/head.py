@@ -12,11 +12,13 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from trainmaster.planning.memory import logits_per_chunk
 
 # Matrix units run several times slower on a size such as GPT-2's 50,257.
 _ALIGNMENT = 64
+HeadInputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # the targets' hidden states, weight and bias
 
 
 @dataclass(frozen=True)
@@ -42,25 +44,26 @@ class Head:
     def loss(self, targets: torch.Tensor, hidden: torch.Tensor, *layer: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(self.logits(hidden, *layer), targets, reduction="sum")
 
+    def log_probs(self, targets: torch.Tensor, hidden: torch.Tensor, *layer: torch.Tensor) -> torch.Tensor:
+        return -F.cross_entropy(self.logits(hidden, *layer), targets, reduction="none")
+
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
         chunk_loss: Callable[..., torch.Tensor],
-        rows: int,
-        factor: float,
-        targets: torch.Tensor,
+        chunks: list[slice],
         hidden: torch.Tensor,
         *layer: torch.Tensor,
     ) -> torch.Tensor:
         layer = tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in layer)
         total = torch.zeros((), device=hidden.device)
         hidden_gradients = []
-        for chunk, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            chunk = chunk.detach().requires_grad_()
+        for rows in chunks:
+            chunk = hidden[rows].detach().requires_grad_()
             with torch.enable_grad():
-                loss = chunk_loss(wanted, chunk, *layer) * factor
+                loss = chunk_loss(rows, chunk, *layer)
                 loss.backward()
             total += loss.detach()
             hidden_gradients.append(cast(torch.Tensor, chunk.grad))
@@ -71,8 +74,6 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(context: Any, *outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
         return (
-            None,
-            None,
             None,
             None,
             *(None if gradient is None else gradient.mul_(outer[0]) for gradient in gradients),
@@ -89,29 +90,55 @@ def _for_any_count(
     return compiled(*tensors)
 
 
+def _for_passes(function: Callable[..., torch.Tensor], compiled: bool, dynamic: bool) -> Callable[..., torch.Tensor]:
+    if not compiled:
+        return function
+    return partial(_for_any_count, torch.compile(function), function) if dynamic else torch.compile(function)
+
+
+def _aligned(weight: torch.Tensor, bias: torch.Tensor | None) -> list[torch.Tensor]:
+    tensors = [tensor for tensor in (weight, bias) if tensor is not None]
+    if padding := -len(weight) % _ALIGNMENT:
+        return [torch.cat([tensor, tensor.new_zeros(padding, *tensor.shape[1:])]) for tensor in tensors]
+    return tensors
+
+
+def _chunks(count: int, vocabulary: int, most_logits: int) -> list[slice]:
+    """Of equal size, so that they share a compiled graph. Without targets there is one, which is empty."""
+    rows = math.ceil(count / (math.ceil(count * vocabulary / most_logits) or 1)) or 1
+    return [slice(start, start + rows) for start in range(0, max(1, count), rows)]
+
+
+def sum_over_chunks(chunk_loss: Callable[..., torch.Tensor], most_logits: int, inputs: HeadInputs) -> torch.Tensor:
+    """`chunk_loss` takes a slice of the targets, their hidden states and the head's tensors."""
+    hidden, weight, bias = inputs
+    chunks, layer = _chunks(len(hidden), len(weight), most_logits), _aligned(weight, bias)
+    if torch.is_grad_enabled():
+        return _ChunkedLoss.apply(chunk_loss, chunks, hidden, *layer)
+    return torch.stack([chunk_loss(rows, hidden[rows], *layer) for rows in chunks]).sum()
+
+
 class ChunkedLoss:
     def __init__(self, chunk_loss: Callable[..., torch.Tensor], compiled: bool = False, dynamic: bool = True) -> None:
         """`dynamic`: whether the number of targets differs from pass to pass."""
-        self._chunk_loss = torch.compile(chunk_loss) if compiled else chunk_loss
-        if compiled and dynamic:
-            self._chunk_loss = partial(_for_any_count, self._chunk_loss, chunk_loss)
-        self._logits = logits_per_chunk(compiled)
+        self._chunk_loss, self._logits = _for_passes(chunk_loss, compiled, dynamic), logits_per_chunk(compiled)
 
-    def __call__(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        factor: float,
-    ) -> torch.Tensor:
+    def __call__(self, inputs: HeadInputs, targets: torch.Tensor, factor: float) -> torch.Tensor:
         """The summed loss times `factor`, which is applied before the gradient is rounded to the model's format."""
-        tensors = [tensor for tensor in (weight, bias) if tensor is not None]
-        if padding := -len(weight) % _ALIGNMENT:
-            tensors = [torch.cat([tensor, tensor.new_zeros(padding, *tensor.shape[1:])]) for tensor in tensors]
-        # Chunks of one size share a compiled graph.
-        rows = math.ceil(len(targets) / (math.ceil(len(targets) * len(weight) / self._logits) or 1)) or 1
-        if torch.is_grad_enabled():
-            return _ChunkedLoss.apply(self._chunk_loss, rows, factor, targets, hidden, *tensors)
-        chunks = zip(targets.split(rows), hidden.split(rows), strict=True)
-        return torch.stack([self._chunk_loss(wanted, chunk, *tensors) for wanted, chunk in chunks]).sum() * factor
+        return sum_over_chunks(
+            lambda rows, *rest: self._chunk_loss(targets[rows], *rest) * factor, self._logits, inputs
+        )
+
+
+class ChunkedLogProbs:
+    """For losses whose gradient depends on all chunks. With several, the backward pass computes each one again."""
+
+    def __init__(self, head: Head, compiled: bool = False) -> None:
+        self._log_probs, self._logits = _for_passes(head.log_probs, compiled, True), logits_per_chunk(compiled)
+
+    def __call__(self, inputs: HeadInputs, targets: torch.Tensor) -> torch.Tensor:
+        hidden, weight, bias = inputs
+        chunks, layer = _chunks(len(hidden), len(weight), self._logits), _aligned(weight, bias)
+        recomputes = len(chunks) > 1 and torch.is_grad_enabled()
+        compute = partial(checkpoint, self._log_probs, use_reentrant=False) if recomputes else self._log_probs
+        return torch.cat([compute(targets[rows], hidden[rows], *layer) for rows in chunks])

@@ -27,6 +27,8 @@ class ModelDescription:
     tokenizer: Any  # None for a preset that is trained on tokens and names no tokenizer
     generation: Any  # the source's generation settings, if it has any
     sequence_length: int
+    classifies: bool = False
+    has_new_head: bool = False  # a stored head, if there is one, is for other labels
 
     @property
     def text_config(self) -> Any:
@@ -43,6 +45,10 @@ class ModelDescription:
     @property
     def is_encoder(self) -> bool:
         return self.family.is_encoder
+
+    @property
+    def writes_text(self) -> bool:
+        return not (self.is_encoder or self.classifies)
 
     def require_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -61,7 +67,9 @@ class ModelDescription:
 
     def skeleton(self) -> Any:
         """The Hugging Face model on the meta device: names and shapes, without memory."""
-        auto = getattr(transformers, self.family.auto_class)
+        auto = getattr(
+            transformers, "AutoModelForSequenceClassification" if self.classifies else self.family.auto_class
+        )
         with torch.device("meta"):
             return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
@@ -85,7 +93,9 @@ def describe_model(spec: Spec, model_folder: Path | None, tokenizer_files: Model
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     has_generation = model_folder and (model_folder / "generation_config.json").exists()
     generation = transformers.GenerationConfig.from_pretrained(model_folder) if has_generation else None
-    model = ModelDescription(config, tokenizer, generation, _sequence_length(spec, config.get_text_config()))
+    model = ModelDescription(
+        config, tokenizer, generation, _sequence_length(spec, config.get_text_config()), spec.kind.classifies
+    )
     if spec.model.preset and spec.model.source and model.shape != expected_shape(spec.model):
         raise Failure(
             Reason.INVALID_SPEC,
@@ -138,7 +148,7 @@ def _check_kind(spec: Spec, config: Any) -> None:
         raise Failure(
             Reason.UNSUPPORTED_MODEL,
             f"spec.model.source: {spec.model.source} is a {config.model_type} model. "
-            f"Use a causal language model or a BERT.",
+            f"Use a causal language model, a BERT or a RoBERTa.",
         )
 
 
@@ -171,6 +181,7 @@ def _with_overrides(config_class: Any, stored: Json, overrides: Json) -> Any:
 
 def _sequence_length(spec: Spec, config: Any) -> int:
     limit, stated = getattr(config, "max_position_embeddings", None), spec.training.sequence_length
+    limit = limit and limit - family_of(config).first_position(config)
     if stated and limit and stated > limit:
         raise Failure(
             Reason.INVALID_SPEC,

@@ -52,6 +52,8 @@ class FirstWeights:
                     Reason.UNSUPPORTED_MODEL, f"spec.model.source: {file.name} is damaged ({error}). Copy it again."
                 ) from error
             self.slices |= {name: content.get_slice(name) for name in content.keys()}  # noqa: SIM118 (not a dict)
+        self._head = re.compile(r"(score|classifier)\." if model.has_new_head else "(?!)")
+        self.slices = {name: stored for name, stored in self.slices.items() if not self._head.match(name)}
         # A shard cut from a tensor of the wrong size could have the right size by chance.
         for name, parameter in self._skeleton.named_parameters():
             if (stored := self.stored(name)) and tuple(stored.get_shape()) != tuple(parameter.shape):
@@ -73,7 +75,7 @@ class FirstWeights:
     def whole(self, name: str) -> torch.Tensor:
         if stored := self.stored(name):
             return stored[...].to(self._device, torch.float32)
-        if self.slices and not MAY_BE_MISSING.search(name):
+        if self.slices and not (MAY_BE_MISSING.search(name) or self._head.match(name)):
             raise missing_weight(name)
         return self._random(name)
 

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
 
-from trainmaster_trainer.data.examples import Group, GroupSize
+from trainmaster_trainer.data.examples import Draw, Group, GroupSize
 
 Counts = dict[str, int]  # denominators, such as the step's number of target tokens
 Factors = dict[str, float]  # for each denominator, what to multiply a sum by
@@ -18,6 +18,15 @@ class ModelOutputs(Protocol):
 
     def cross_entropy(self, factor: float) -> torch.Tensor:
         """Summed over the targets. `factor` is applied before the gradient is rounded to the model's format."""
+
+    def log_probs(self) -> torch.Tensor:
+        """Of each target, example by example."""
+
+    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+        """`loss_of` gets the logits of each slice of the targets, whose gradient is then taken at once."""
+
+    def logits(self, rows: slice) -> torch.Tensor:
+        """Of one such slice."""
 
     def pooled(self) -> torch.Tensor:
         """The class logits of each example that has a label."""
@@ -36,10 +45,35 @@ class Batch(Protocol):
     def labels(self) -> torch.Tensor: ...
 
 
+class FrozenModel(Protocol):
+    """All ranks call it together. Its outputs have no gradient, and last until its next pass."""
+
+    def outputs(self, batch: Batch) -> ModelOutputs: ...
+
+    def passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Batch, ModelOutputs]]:
+        """This rank's share of the draws."""
+
+
+class Setup(Protocol):
+    """What an objective may use before the model that is trained is built."""
+
+    def second_model(self) -> FrozenModel:
+        """The teacher or the stated reference; without one, the model as it starts. It is loaded at the first call."""
+
+    def once_for_all_rows(self, compute: Callable[[Iterator[list[Draw]]], bytes]) -> bytes:
+        """Calls `compute` on each part of the data that the run will read, and joins the answers of all ranks.
+
+        They are kept in the output, and a later launch computes only those that it lacks.
+        """
+
+
 class Objective(ABC):
     """A loss is a sum over examples divided by counts of the whole step, so no batching can change it."""
 
     width = 1  # of the sums that `loss` returns
+
+    def prepare(self, setup: Setup) -> None:  # noqa: B027 (most need nothing)
+        """Called once in each launch, on all ranks."""
 
     @abstractmethod
     def counts(self, group: GroupSize) -> Counts:

@@ -10,7 +10,7 @@ from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, re
 from trainmaster_trainer.storage.paths import StoragePath
 
 # All that tasks write there. Nothing else is ever deleted.
-_FILES = rf"tokens|trained|ends|labels|groups|formats|text\.(bin|idx)|{MARKER_FILES}"
+_FILES = rf"tokens|trained|ends|labels|groups|names|scores|formats|text\.(bin|idx)|{MARKER_FILES}"
 
 
 def _checksums(folder: StoragePath, names: list[str]) -> dict[str, int]:
@@ -23,14 +23,21 @@ def _is_intact(folder: StoragePath, record: Json) -> bool:
     )
 
 
+def find_cached(output: OutputFolder, key: str) -> tuple[StoragePath, Json] | None:
+    for folder in (output.root / "cache").children():
+        if folder.name.startswith(key) and (record := read_commit(folder)) and _is_intact(folder, record):
+            return folder, record["result"]
+    return None
+
+
 def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tuple[StoragePath, Json]:
     """The folder that `build` filled for this key, in this launch or an earlier one, and what it returned."""
+    if found := find_cached(output, key):
+        return found
     cache = output.root / "cache"
     for folder in (folder for folder in cache.children() if CACHED.fullmatch(folder.name)):
-        record, is_wanted = read_commit(folder), folder.name.startswith(key)
-        if record and is_wanted and _is_intact(folder, record):
-            return folder, record["result"]
-        if is_wanted or not record:
+        is_own = folder.name.endswith(f"-w{output.writer}")
+        if folder.name.startswith(key) or not (is_own or read_commit(folder)):
             output.check_lock()
             (folder / MARKER).remove()
             folder.remove_files(_FILES)

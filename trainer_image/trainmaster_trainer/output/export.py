@@ -78,7 +78,9 @@ def write_text_settings(folder: Path, model: ModelDescription) -> None:
     """The tokenizer, and generation settings that stop where training taught the model to."""
     if model.tokenizer is not None:
         model.tokenizer.save_pretrained(folder)
-    if model.is_encoder:
+    if model.classifies:  # for an adapter, which has no config.json
+        (folder / "labels.json").write_text(json.dumps(list(model.config.id2label.values())))
+    if not model.writes_text:
         return
     generation = copy.deepcopy(model.generation) or transformers.GenerationConfig.from_model_config(model.config)
     stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]

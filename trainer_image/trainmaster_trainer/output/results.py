@@ -37,13 +37,9 @@ class Results:
     reporter: Reporter
 
     @property
-    def _writes_whole_model(self) -> bool:
-        return self.adapter is None or self.adapter.merges
-
-    @property
     def _folders(self) -> list[str]:
         """The last is the one that status names."""
-        return [*(self.adapter.folders if self.adapter else ()), *(["model"] if self._writes_whole_model else [])]
+        return [*(self.adapter.folders if self.adapter else ()), *(["model"] if self.spec.writes_whole_model else [])]
 
     def _markers(self) -> dict[str, Json]:
         """Of the exports whose weights are whole."""
@@ -107,7 +103,7 @@ class Results:
             with replacing(
                 self.output, name, marker | {"run": self.record.copy()}, self.world, self.reporter.warn
             ) as folder:
-                if name == "model" and self._writes_whole_model:
+                if name == "model" and self.spec.writes_whole_model:
                     dtype, tag = COMPUTE_DTYPES[self.plan.precision], f"-w{self.output.writer}" * (name in earlier)
                     write_model(folder, engine.weights(), self.model, dtype, self.world, tag)
                 else:

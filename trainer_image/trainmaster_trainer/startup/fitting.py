@@ -37,9 +37,10 @@ def _hardware(spec: Spec, world: World) -> Hardware:
     return Hardware(f"each {name}", memory, card_named(name), capability >= (8, 0), engines)
 
 
-def real_planner(spec: Spec, model: ModelDescription, world: World) -> Planner:
+def real_planner(spec: Spec, model: ModelDescription, second: ModelDescription | None, world: World) -> Planner:
     training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
-    return Planner(spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world))
+    teacher = second.shape if second and spec.distillation else None
+    return Planner(spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world), teacher=teacher)
 
 
 def with_data_lengths(planner: Planner, corpus: Corpus) -> Planner:

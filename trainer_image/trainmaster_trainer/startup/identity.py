@@ -10,6 +10,7 @@ from trainmaster_trainer.adapters.prompts import table
 from trainmaster_trainer.data.sources import TokenSource
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.second import describe_second
 from trainmaster_trainer.startup.inputs import Input, find_inputs
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath
@@ -23,15 +24,19 @@ class Identity:
     pins: dict[str, str]  # hub branch -> the commit that it had when the run began
     contents: dict[str, str]
     earlier_prompts: StoragePath | None
+    second: ModelFiles | None  # a teacher, or a stated reference
 
     def fetch(self) -> None:
         """Called on one rank of each node, so that the others find the files there."""
-        for files in filter(None, (self.model, self.tokenizer)):
+        for files in filter(None, (self.model, self.tokenizer, self.second)):
             files.fetch_description()
 
     def describe(self, spec: Spec) -> ModelDescription:
         folder = self.model.fetch_description() if self.model else None
         return describe_model(spec, folder, self.tokenizer)
+
+    def describe_second(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
+        return describe_second(spec, model, self.second) if self.second else None
 
     def recipe(self, spec: Spec, model: ModelDescription) -> object:
         """Besides a source's own settings and contents, all that decides how its rows become tokens."""
@@ -59,7 +64,7 @@ def _pinned(
 ) -> ModelFiles:
     """A branch that has moved since the run began is still read at its commit of then."""
     pin = f"model {location}@{revision or 'main'}"
-    files = ModelFiles(f"spec.model.{field}", location, volumes, pins.get(pin, revision)).pinned()
+    files = ModelFiles(f"spec.{field}", location, volumes, pins.get(pin, revision)).pinned()
     if files.revision:
         pins[pin] = files.revision
     return files
@@ -67,7 +72,7 @@ def _pinned(
 
 def find_model(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> ModelFiles | None:
     location = model_location(spec.model)
-    return _pinned("source", location, spec.model.revision, volumes, pins) if location else None
+    return _pinned("model.source", location, spec.model.revision, volumes, pins) if location else None
 
 
 def find_identity(spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, str]) -> Identity:
@@ -78,7 +83,7 @@ def find_identity(spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, s
     needs_tokenizer = any(not isinstance(item.source, TokenSource) or str(preset).startswith("bert") for item in inputs)
     default = PRESETS[preset].tokenizer if preset and not model and needs_tokenizer else None
     if location := spec.model.tokenizer or default:
-        tokenizer = _pinned("tokenizer", location, None, volumes, pins)
+        tokenizer = _pinned("model.tokenizer", location, None, volumes, pins)
         contents["model.tokenizer"] = tokenizer.identity()
     earlier = None
     if spec.prompt_learning and spec.prompt_learning.restore_from:
@@ -86,4 +91,9 @@ def find_identity(spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, s
         earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
         table.PromptTable.read(earlier)
         contents["promptLearning.restoreFrom"] = "".join((earlier / name).digest() for name in table.FILES)
-    return Identity(model, tokenizer, inputs, pins, contents, earlier)
+    second = None
+    if spec.second_model:
+        field, stated = spec.second_model
+        second = _pinned(field, stated.source, stated.revision, volumes, pins)
+        contents[field] = second.identity()
+    return Identity(model, tokenizer, inputs, pins, contents, earlier, second)

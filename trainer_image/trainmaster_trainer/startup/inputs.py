@@ -11,6 +11,8 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
 from trainmaster_trainer.data.sources import Source, find_source
+from trainmaster_trainer.data.tally import Tally
+from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.cache import cached
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.runtime.seeds import derive_seed
@@ -49,16 +51,24 @@ def find_inputs(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> li
 
 
 def load_corpus(
-    spec: Spec, task: Task, inputs: list[Input], recipe: object, output: OutputFolder, world: World
-) -> Corpus:
-    """`recipe` is all else that decides how rows become tokens."""
+    spec: Spec,
+    task: Task,
+    model: ModelDescription,
+    inputs: list[Input],
+    recipe: object,
+    output: OutputFolder,
+    world: World,
+) -> tuple[Corpus, ModelDescription]:
+    """`recipe` is all else that decides how rows become tokens. The model comes back as the data needs it."""
     datasets: dict[str, list[Dataset]] = {"train": [], "validation": [], "test": []}
-    counts: dict[str, RowCounts] = {}
-    for item in inputs:
-        dataset, found = _load_input(item, task, recipe, output, world)
+    counts, warnings, keys = dict[str, RowCounts](), [], [_cache_key(item, recipe) for item in inputs]
+    for item, key in zip(inputs, keys, strict=True):
+        dataset, tally = _load_input(item, task, key, output, world)
         datasets[item.role].append(dataset)
         total = counts.get(item.role, RowCounts()).model_dump()
-        counts[item.role] = RowCounts(**{name: total[name] + getattr(found, name) for name in total})
+        counts[item.role] = RowCounts(**{name: total[name] + getattr(tally.counts, name) for name in total})
+        warnings += tally.warnings(item.field.removeprefix("spec."))
+    model = task.model_for(model, datasets["train"], datasets["validation"])
     if spec.data.mock:
         assert isinstance(task, Pretraining)
         datasets["train"].append(task.mock())
@@ -86,9 +96,10 @@ def load_corpus(
         if training.max_steps
         else (training.epochs or 1) * train.epoch_size
     )
+    batch_size = training.global_batch_size
     return Corpus(
-        train, validation, test, DataCounts(**counts), training.global_batch_size, total_examples, task.formats
-    )
+        train, validation, test, DataCounts(**counts), batch_size, total_examples, task.formats, keys, warnings
+    ), model
 
 
 def _split(dataset: Dataset, share: float, seed: int | None, role: str) -> tuple[Dataset, Dataset]:
@@ -107,24 +118,20 @@ def _sample(datasets: list[Dataset], most: int | None) -> Dataset | None:
     return whole if datasets else None
 
 
-def _load_input(
-    item: Input, task: Task, recipe: object, output: OutputFolder, world: World
-) -> tuple[Dataset, RowCounts]:
-    identity = json.dumps(
-        [_PREPARATION_VERSION, recipe, item.entry.model_dump(exclude={"weight"}, exclude_defaults=True), item.contents],
-        sort_keys=True,
-    )
-    key = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    place, record = world.on_leader(
+def _cache_key(item: Input, recipe: object) -> str:
+    entry = item.entry.model_dump(exclude={"weight"}, exclude_defaults=True)
+    identity = json.dumps([_PREPARATION_VERSION, recipe, entry, item.contents], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def _load_input(item: Input, task: Task, key: str, output: OutputFolder, world: World) -> tuple[Dataset, Tally]:
+    folder, record = world.on_leader(
         lambda: cached(output, key, lambda folder: task.prepare(item.entry, item.source, folder).to_json())
     )
-    counts = RowCounts.model_validate(record)
-    if not counts.kept:
+    tally = Tally.model_validate(record)
+    if not tally.kept:
         problem = (
-            f"all {counts.dropped} rows were dropped: each has an empty answer, or a prompt that fills "
-            "training.sequenceLength. Raise it, or check the rows"
-            if counts.dropped
-            else "it holds no rows"
+            f"all {tally.counts.dropped} rows were dropped: {tally.reasons}" if tally.drops else "it holds no rows"
         )
         raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: {problem}.")
-    return task.open(item.entry, item.source, world.on_each_node(place.fetch)), counts
+    return task.open(item.entry, item.source, world.on_each_node(folder.fetch)), tally

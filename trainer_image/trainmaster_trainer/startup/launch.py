@@ -34,7 +34,8 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
     identity = world.on_leader(lambda: find_identity(spec, assignment.volumes, earlier.get("pins", {})))
     world.on_each_node(identity.fetch)
     model = identity.describe(spec)
-    planner = real_planner(spec, model, world)
+    second = identity.describe_second(spec, model)
+    planner = real_planner(spec, model, second, world)
     if "plan" in earlier and world.on_leader(lambda: has_results(root)):
         planner = planner.keeping(earlier["plan"]["engine"])
     plan = reporter.report.plan = admit(planner).plan
@@ -46,6 +47,7 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
         reporter,
         identity,
         model,
+        second,
         planner.keeping(plan.engine),
         engine_for(plan, world),
         TASKS[spec.task].rows(spec, model),

@@ -1,11 +1,13 @@
 """Takes a job that has passed the cheap checks through its data, its checkpoints and its weights to the loop."""
 
+import gc
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 
+import torch
 from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Json
@@ -15,8 +17,11 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.base import Adapter
+from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.engines.base import Engine, EngineInputs
+from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import FirstWeights
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.compiled import CompileCache
@@ -34,6 +39,7 @@ from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.startup.fitting import with_data_lengths
 from trainmaster_trainer.startup.identity import Identity
 from trainmaster_trainer.startup.inputs import load_corpus
+from trainmaster_trainer.startup.objective_setup import ObjectiveSetup
 from trainmaster_trainer.startup.resuming import choose_checkpoint, examples_drawn
 from trainmaster_trainer.startup.tasks import TASKS
 from trainmaster_trainer.storage.paths import StoragePath
@@ -58,6 +64,7 @@ class Run:
     reporter: Reporter
     identity: Identity
     model: ModelDescription
+    second: ModelDescription | None
     planner: Planner
     make_engine: Callable[[EngineInputs], Engine]
     task: Task
@@ -65,13 +72,19 @@ class Run:
     fingerprint: Json
 
     def go(self, output: OutputFolder, lock: WriterLock | None, profiler: Profiler) -> Outcome:
-        spec, world, reporter, report = self.spec, self.world, self.reporter, self.reporter.report
-        world.on_leader(lambda: finish_switches(output, reporter.warn))
-        earlier = world.on_leader(lambda: find_run(output.root))
-        reporter.enter("PreparingData")
-        corpus = load_corpus(
-            spec, self.task, self.identity.inputs, self.identity.recipe(spec, self.model), output, world
+        spec, identity = self.spec, self.identity
+        self.world.on_leader(lambda: finish_switches(output, self.reporter.warn))
+        self.reporter.enter("PreparingData")
+        recipe = identity.recipe(spec, self.model)
+        corpus, model = load_corpus(spec, self.task, self.model, identity.inputs, recipe, output, self.world)
+        adapter = (
+            self.adapter if model is self.model else adapter_for(spec, model, identity.model, identity.earlier_prompts)
         )
+        return replace(self, model=model, adapter=adapter)._train(corpus, output, lock, profiler)
+
+    def _train(self, corpus: Corpus, output: OutputFolder, lock: WriterLock | None, profiler: Profiler) -> Outcome:
+        spec, world, reporter, report = self.spec, self.world, self.reporter, self.reporter.report
+        earlier = world.on_leader(lambda: find_run(output.root))
         schedule = Schedule.of(spec, corpus.max_steps)
         _report_data(corpus, schedule, reporter)
         plan, learned = self._final_plan(corpus, earlier)
@@ -102,7 +115,7 @@ class Run:
         compile_cache = CompileCache(output, world) if plan.compiled else None
         if compile_cache:
             compile_cache.restore()
-        engine = self._engine(plan, corpus, saved.folder if saved else None)
+        engine = self._engine(plan, corpus, output, saved.folder if saved else None)
         if saved:
             reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
         rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
@@ -170,31 +183,41 @@ class Run:
         if self.world.any(bool(wrong))[0]:
             raise Failure(Reason.REPLANNED, f"The layout chosen for this model needs another {', '.join(wrong)}.")
 
-    def _engine(self, plan: Plan, corpus: Corpus, checkpoint: StoragePath | None) -> Engine:
-        spec, world, source, weights = self.spec, self.world, self.identity.model, None
-        if self.adapter or not checkpoint:
-            self.reporter.enter("Downloading")
-            files = world.on_each_node(source.fetch_weights) if source and spec.model.pretrained else []
-            weights = FirstWeights(self.model, files, spec.training.seed, world.device)
-            if self.adapter:
-                self.adapter.check_base(weights, corpus.formats, self.reporter.warn)
+    def _first_weights(self, model: ModelDescription, source: ModelFiles | None) -> FirstWeights:
+        self.reporter.enter("Downloading")
+        files = self.world.on_each_node(source.fetch_weights) if source else []
         self.reporter.enter("LoadingModel")
-        objective = TASKS[spec.task].objective(spec, self.model)
+        return FirstWeights(model, files, self.spec.training.seed, self.world.device)
+
+    def _engine(self, plan: Plan, corpus: Corpus, output: OutputFolder, checkpoint: StoragePath | None) -> Engine:
+        spec, world, warn = self.spec, self.world, self.reporter.warn
+        source, objective = (
+            self.identity.model if spec.model.pretrained else None,
+            TASKS[spec.task].objective(spec, self.model),
+        )
+
+        def load_second_model() -> ShardedFrozenModel:
+            model = self.second or self.model
+            weights = self._first_weights(model, self.identity.second or source)
+            self.reporter.say("Loading the frozen model")
+            return ShardedFrozenModel(EngineInputs(spec, plan, model, world, objective, None, weights, None, warn))
+
+        objective.prepare(ObjectiveSetup(load_second_model, corpus, self.fingerprint, output, world))
+        gc.collect()  # a second model that the objective has not kept goes before this one comes
+        torch.cuda.empty_cache()
+        weights = self._first_weights(self.model, source) if self.adapter or not checkpoint else None
+        if self.adapter and weights:
+            self.adapter.check_base(weights, corpus.formats, warn)
+        self.reporter.enter("LoadingModel")
         return self.make_engine(
-            EngineInputs(
-                spec, plan, self.model, world, objective, self.adapter, weights, checkpoint, self.reporter.warn
-            )
+            EngineInputs(spec, plan, self.model, world, objective, self.adapter, weights, checkpoint, warn)
         )
 
 
 def _report_data(corpus: Corpus, schedule: Schedule, reporter: Reporter) -> None:
     reporter.report.data = corpus.counts
-    for role, counts in (("train", corpus.counts.train), ("validation", corpus.counts.validation)):
-        if counts and (counts.dropped or counts.truncated):
-            reporter.warn(
-                f"data.{role}: of {counts.kept + counts.dropped} rows, {counts.truncated} were cut to "
-                f"training.sequenceLength, and {counts.dropped} were dropped as empty or too long."
-            )
+    for warning in corpus.warnings:
+        reporter.warn(warning)
     if schedule.warmup_steps > corpus.max_steps:
         reporter.warn(f"The warm-up of {schedule.warmup_steps} steps outlasts the run's {corpus.max_steps}.")
 

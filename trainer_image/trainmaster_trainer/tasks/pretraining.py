@@ -10,16 +10,17 @@ import numpy as np
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import Dataset, Example, Group, GroupSize, Size, Tokens
 from trainmaster_trainer.data.files.plain_text import read_pieces
 from trainmaster_trainer.data.indexed import IndexedTokens, write_indexed
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source, TokenSource
+from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.runtime.seeds import random_state
+from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.masking import MaskedSequences, WordPieces
 
 _MOCK_SEQUENCES = 1 << 20
@@ -37,7 +38,7 @@ def _pieces(row: Row) -> Iterator[tuple[Row, str]]:
 
 
 def tokenize_documents(
-    tokenizer: Any, source: Source, vocabulary: int, counts: RowCounts
+    tokenizer: Any, source: Source, vocabulary: int, tally: Tally
 ) -> Iterator[tuple[list[int], bool]]:
     """Sequences, each with whether it ends a document. A document has BOS and EOS if the model uses them."""
     opening = opening_tokens(tokenizer)
@@ -47,12 +48,12 @@ def tokenize_documents(
     for chunk in in_chunks(texts, lambda item: len(item[1])):
         for (row, text), tokens in zip(chunk, encode(tokenizer, [text for _, text in chunk]), strict=True):
             if begins and not row.continued and not text.strip():
-                counts.dropped += 1
+                tally.drop(row, "the text is empty")
                 continue
             tokens = (opening if begins else []) + tokens + ([] if row.continued else closing)
             check_vocabulary(row, tokens, vocabulary)
             begins = not row.continued
-            counts.kept += begins
+            tally.kept += begins
             yield tokens, begins
 
 
@@ -84,7 +85,7 @@ class MockTokens:
         return random_state("mock", start).randint(self.vocabulary, size=count, dtype=np.int64)
 
 
-class Pretraining:
+class Pretraining(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         self.formats = ["text"]
         self._spec = spec
@@ -92,7 +93,7 @@ class Pretraining:
         self._vocabulary = model.text_config.vocab_size
         self._pieces = WordPieces.of(model.tokenizer, self._vocabulary, spec.data.mock) if model.is_encoder else None
 
-    def prepare(self, entry: DataSource, source: Source, folder: Path) -> RowCounts:
+    def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         if entry.format not in (None, "text", "tokens"):
             raise Failure(
                 Reason.INVALID_SPEC, f"spec.data.format: pre-training reads text or tokens, not {entry.format}."
@@ -103,11 +104,11 @@ class Pretraining:
             count = min(len(tokens), 1 << 16)
             for start in np.linspace(0, len(tokens) - count, _SPOT_CHECKS if count else 0, dtype=np.int64):
                 tokens.read(int(start), count)
-            return RowCounts(kept=tokens.documents)
-        counts = RowCounts()
-        documents = tokenize_documents(self._model.require_tokenizer(), source, self._vocabulary, counts)
+            return Tally(kept=tokens.documents)
+        tally = Tally()
+        documents = tokenize_documents(self._model.require_tokenizer(), source, self._vocabulary, tally)
         write_indexed(folder / "text", documents, self._vocabulary)
-        return counts
+        return tally
 
     def _tokens(self, entry: DataSource, source: Source, folder: Path) -> IndexedTokens:
         if isinstance(source, TokenSource):

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
-from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster.planning.templates import Template
 from trainmaster_trainer.adapters.prompts.filling import Filler
 from trainmaster_trainer.data.examples import Dataset
-from trainmaster_trainer.data.overlong import LengthLimit
+from trainmaster_trainer.data.overlong import NO_ANSWER, TOO_LONG, LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
+from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.tasks.base import Task
 
 
-class PromptTasks:
+class PromptTasks(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         assert spec.prompt_learning
         self.formats = ["template"]
@@ -30,11 +31,11 @@ class PromptTasks:
         self._limit = LengthLimit(model.sequence_length, spec.data.overlong)
         self._eos = tokenizer.eos_token_id
 
-    def prepare(self, entry: DataSource, source: Source, folder: Path) -> RowCounts:
-        counts = RowCounts()
+    def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
+        tally = Tally()
         rows = source.rows([filler.template.fields for filler in self._fillers.values()])
-        write_store(folder, ([example] for row in rows for example in self._tokenized(row, counts)))
-        return counts
+        write_store(folder, ([example] for row in rows for example in self._tokenized(row, tally)))
+        return tally
 
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:
         return StoredExamples(folder)
@@ -48,7 +49,7 @@ class PromptTasks:
             raise row.error(f"{problem}. Name one of promptLearning.tasks: {', '.join(self._fillers)}.")
         return self._fillers[name]
 
-    def _tokenized(self, row: Row, counts: RowCounts) -> Iterator[Tokenized]:
+    def _tokenized(self, row: Row, tally: Tally) -> Iterator[Tokenized]:
         filler, room = self._filler(row), self._limit.length - 1  # EOS is never cut
         values, answer = filler.values(row, room), filler.template.task.answer_field
         whole = filler.fill(row, values)
@@ -56,8 +57,8 @@ class PromptTasks:
         too_long = len(whole.tokens) > room
         filled = (filler.fit(row, values, room) if self._limit.policy == "truncate" else None) if too_long else whole
         if filled is None or not any(filled.trained) or (answer and not values[answer].strip()):
-            counts.dropped += 1
+            tally.drop(row, TOO_LONG if filled is None else NO_ANSWER)
             return
-        counts.kept += 1
-        counts.truncated += too_long
+        tally.kept += 1
+        tally.truncated += too_long
         yield Tokenized([*filled.tokens, self._eos], [*filled.trained, True])

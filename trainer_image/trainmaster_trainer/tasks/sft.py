@@ -2,79 +2,57 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trainmaster.api.inputs import DataSource
-from trainmaster.api.report import RowCounts
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.data.chat import tokenize_conversations
 from trainmaster_trainer.data.conversations import Conversation
 from trainmaster_trainer.data.examples import Dataset
-from trainmaster_trainer.data.formats import Completion, read_row, shapes_of, tell_format
-from trainmaster_trainer.data.overlong import LengthLimit
+from trainmaster_trainer.data.formats import read_row, shapes_of, tell_format
+from trainmaster_trainer.data.overlong import NO_ANSWER, LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
-from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, encode, in_chunks, opening_tokens
+from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.tasks.answers import Answer, AnswerTokenizer
+from trainmaster_trainer.tasks.base import Task
 
 
-def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tokenized]:
-    opening, eos = opening_tokens(tokenizer), tokenizer.eos_token_id
-    prompts = encode(tokenizer, [row.prompt for row in rows])
-    wholes = encode(tokenizer, [row.prompt + row.completion for row in rows])
-    for row, prompt, whole in zip(rows, prompts, wholes, strict=True):
-        # Alone, a completion may gain a leading space; joined, it may merge with the prompt's last token.
-        # In use the prompt is tokenized by itself, so that is what must be kept.
-        completion = whole[len(prompt) :] if whole[: len(prompt)] == prompt else encode(tokenizer, [row.completion])[0]
-        if (prompt or completion)[:1] != opening:
-            prompt = opening + prompt
-        if completion[-1:] != [eos]:
-            completion = [*completion, eos]
-        yield Tokenized(prompt + completion, [False] * len(prompt) + [True] * len(completion))
-
-
-class FineTuning:
+class FineTuning(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
-        self.formats: list[str] = []
-        self._limit = LengthLimit(model.sequence_length, spec.data.overlong)
-        self._tokenizer = model.require_eos()
-        self._vocabulary = model.text_config.vocab_size
+        self.formats = []
+        self._limit, self._answers = LengthLimit(model.sequence_length, spec.data.overlong), AnswerTokenizer(model)
 
-    def prepare(self, entry: DataSource, source: Source, folder: Path) -> RowCounts:
-        counts, seen = RowCounts(), set[str]()
-        write_store(folder, ([each] for each in self._tokenized(self._contents(entry, source, counts, seen), counts)))
-        (folder / "formats").write_text(" ".join(sorted(seen)))
-        return counts
+    def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
+        tally, formats = Tally(), set[str]()
+
+        def read() -> Iterator[tuple[Row, list[Answer]]]:
+            for row, row_format, answers in self._read(entry, source, tally):
+                formats.add("chat" if isinstance(answers[0], Conversation) else row_format)
+                yield row, answers
+
+        def groups() -> Iterator[list[Tokenized]]:
+            for row, answers in self._answers.tokenize(read()):
+                if fitting := self._group(row, answers, tally):
+                    tally.kept, tally.truncated = tally.kept + 1, tally.truncated + fitting[1]
+                    yield fitting[0]
+
+        write_store(folder, groups())
+        (folder / "formats").write_text(" ".join(sorted(formats)))
+        return tally
 
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:
         self.formats += (folder / "formats").read_text().split()
         return StoredExamples(folder)
 
-    def _contents(
-        self, entry: DataSource, source: Source, counts: RowCounts, seen: set[str]
-    ) -> Iterator[tuple[Row, Completion | Conversation]]:
+    def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
         row_format = entry.format
         for row in source.rows(shapes_of(row_format)):
             row_format = row_format or tell_format(row)
-            if content := read_row(row, row_format):
-                seen.add("chat" if isinstance(content, Conversation) else row_format)
-                if isinstance(content, Completion):
-                    texts = (content.prompt, content.completion)
-                    content = Completion(*(clipped(self._tokenizer, row, text, self._limit.length) for text in texts))
-                yield row, content
+            if answer := read_row(row, row_format):
+                yield row, row_format, [answer]
             else:
-                counts.dropped += 1
+                tally.drop(row, NO_ANSWER)
 
-    def _tokenized(
-        self, contents: Iterator[tuple[Row, Completion | Conversation]], counts: RowCounts
-    ) -> Iterator[Tokenized]:
-        for chunk in in_chunks(contents, lambda item: item[1].length):
-            plain = tokenize_completions(self._tokenizer, [each for _, each in chunk if isinstance(each, Completion)])
-            chats = tokenize_conversations(
-                self._tokenizer, [(row, each) for row, each in chunk if isinstance(each, Conversation)]
-            )
-            for row, content in chunk:
-                tokenized = next(plain if isinstance(content, Completion) else chats)
-                check_vocabulary(row, tokenized.tokens, self._vocabulary)
-                yield from self._limit.apply(row, tokenized, counts)
+    def _group(self, row: Row, answers: list[list[Tokenized]], tally: Tally) -> tuple[list[Tokenized], bool] | None:
+        return self._limit.cut(row, answers[0], tally)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.chat import render
-from trainmaster_trainer.data.conversations import read_messages, read_tools
+from trainmaster_trainer.data.conversations import read_tools, read_turns
 from trainmaster_trainer.data.formats import prompt_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
@@ -22,6 +23,7 @@ from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.replacing import read_export
 from trainmaster_trainer.startup.identity import find_model
 from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.tasks.classification import texts_of
 
 
 def generate(location: str, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
@@ -45,6 +47,8 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     if task:
         raise Failure(Reason.INVALID_SPEC, "--task: only a prompt-learning run has tasks. Leave it out.")
     folder = (root / newest).fetch()
+    if spec.kind.classifies:
+        return _classify(spec, run, volumes, folder, prompt)
     model = _load(folder) if newest == "model" else _load_with_adapter(spec, run, volumes, folder)
     if family_of(model.config).is_encoder:
         raise Failure(Reason.UNSUPPORTED_MODEL, "A BERT fills in masks and writes no text. Load it with transformers.")
@@ -66,28 +70,41 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     return tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True).strip()
 
 
-def _load(folder: Any, **options: Any) -> Any:
+@torch.no_grad()
+def _classify(spec: Spec, run: Json, volumes: dict[str, str], folder: Path, prompt: str) -> str:
+    labels, kind = json.loads((folder / "labels.json").read_text()), "AutoModelForSequenceClassification"
+    if (folder / "config.json").exists():
+        model = _load(folder, kind)
+    else:
+        model = _load_with_adapter(spec, run, volumes, folder, kind, num_labels=len(labels))
+    row = read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
+    limit = {"truncation": True, "max_length": run["fingerprint"]["training.sequenceLength"]}
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts_of(row), **limit, return_tensors="pt")
+    return labels[model(**inputs.to(model.device)).logits[0].argmax()]
+
+
+def _load(folder: Any, kind: str = "AutoModelForCausalLM", **options: Any) -> Any:
     on_gpu = torch.cuda.is_available()
     dtype = "auto" if on_gpu else torch.float32
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(
-        "cuda" if on_gpu else "cpu"
-    )
+    return getattr(transformers, kind).from_pretrained(folder, dtype=dtype, **options).to("cuda" if on_gpu else "cpu")
 
 
-def load_base(spec: Spec, run: Json, volumes: dict[str, str]) -> Any:
+def load_base(spec: Spec, run: Json, volumes: dict[str, str], *kind: str, **changes: Any) -> Any:
     files = find_model(spec, volumes, run["pins"])
     if files is None or not spec.model.pretrained:
         raise Failure(
             Reason.MODEL_NOT_FOUND, "The frozen model had random weights, which are stored nowhere. Set lora.merge."
         )
     folder = files.fetch_weights()[0].parent
-    return _load(folder, config=load_config(spec, folder))
+    config = load_config(spec, folder)
+    config.update(changes)
+    return _load(folder, *kind, config=config, ignore_mismatched_sizes=bool(changes))
 
 
-def _load_with_adapter(spec: Spec, run: Json, volumes: dict[str, str], folder: Any) -> Any:
+def _load_with_adapter(spec: Spec, run: Json, volumes: dict[str, str], folder: Any, *kind: str, **changes: Any) -> Any:
     import peft
 
-    return peft.PeftModel.from_pretrained(load_base(spec, run, volumes), folder)
+    return peft.PeftModel.from_pretrained(load_base(spec, run, volumes, *kind, **changes), folder)
 
 
 def read_prompt_row(prompt: str) -> Row | None:
@@ -102,7 +119,7 @@ def _prompt_tokens(tokenizer: Any, prompt: str, row_format: Any) -> list[int]:
     if row_format == "chat":
         if not (row and row.has("messages")):
             row = Row({"messages": [{"role": "user", "content": prompt}]}, "PROMPT", Columns({}))
-        messages = [message for message, _ in read_messages(row, "messages")]
+        messages = [turn.message for turn in read_turns(row, row.value("messages"), "messages")]
         return encode(tokenizer, [render(tokenizer, row, messages, read_tools(row), generation_prompt=True)])[0]
     if row_format == "alpaca":
         prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca")

@@ -26,25 +26,29 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
     check_prompt_learning(spec, model.sequence_length)
     check_model(spec, model.shape)
     task = TASKS[spec.task].rows(spec, model)
+    identity.describe_second(spec, model)
     found: Json = {"examples": [], "kept": 0, "truncated": 0, "dropped": 0}
-    for item in (item for item in identity.inputs if item.role == "train"):
-        with tempfile.TemporaryDirectory(prefix="trainmaster-") as folder:
-            counts = task.prepare(item.entry, item.source, Path(folder))
-            if not counts.kept + counts.dropped:
+    with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
+        opened = []
+        for number, item in enumerate(item for item in identity.inputs if item.role == "train"):
+            (folder := Path(scratch, str(number))).mkdir()
+            tally = task.prepare(item.entry, item.source, folder)
+            if not (tally.kept or tally.drops):
                 raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: it holds no rows.")
-            found |= {name: found[name] + number for name, number in counts.model_dump().items()}
-            if counts.kept:
-                dataset = task.open(item.entry, item.source, Path(folder))
-                examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
-                found["examples"] += [_shown(each, model) | {"source": item.entry.source} for each in examples]
+            found |= {name: found[name] + value for name, value in tally.counts.model_dump().items()}
+            opened += [(item, task.open(item.entry, item.source, folder))] if tally.kept else []
+        model = task.model_for(model, [dataset for _, dataset in opened], [])
+        for item, dataset in opened:
+            examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
+            found["examples"] += [_shown(each, spec, model) | {"source": item.entry.source} for each in examples]
     return found
 
 
-def _shown(example: Example, model: ModelDescription) -> Json:
+def _shown(example: Example, spec: Spec, model: ModelDescription) -> Json:
     """A masked model predicts each token in its place, a causal one from the place before."""
     tokenizer, vocabulary = model.require_tokenizer(), model.text_config.vocab_size
     trained = example.targets != IGNORED
-    if model.is_encoder:
+    if not model.writes_text:
         tokens = np.where(trained, example.targets, example.tokens)
     else:
         tokens, trained = np.append(example.tokens, example.targets[-1]), np.append(False, trained)
@@ -64,4 +68,7 @@ def _shown(example: Example, model: ModelDescription) -> Json:
         segments.append({"text": so_far[len(before) :], "trained": bool(flag)})
         before = so_far
     learned = "".join(str(segment["text"]) for segment in segments if segment["trained"])
-    return {"text": before, "trained": learned, "tokens": len(tokens), "segments": segments}
+    shown = {"text": before, "trained": learned, "tokens": len(tokens), "segments": segments}
+    if model.classifies:
+        return shown | {"label": model.config.id2label[example.label]}
+    return shown | ({"side": ("chosen", "rejected")[example.label or 0]} if spec.kind.examples_per_row == 2 else {})

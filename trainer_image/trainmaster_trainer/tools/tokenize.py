@@ -8,9 +8,9 @@ from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.api.report import RowCounts
 from trainmaster_trainer.data.indexed import is_index, write_indexed
 from trainmaster_trainer.data.sources import find_source
+from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.tokenizer import load_tokenizer
 from trainmaster_trainer.storage.locations import locate
@@ -31,7 +31,7 @@ def tokenize(
 
     def sequences() -> Iterator[tuple[list[int], bool]]:
         for source in sources:
-            yield from tokenize_documents(tokenizer, source, len(tokenizer), RowCounts())
+            yield from tokenize_documents(tokenizer, source, len(tokenizer), Tally())
 
     target = files[0].parent
     with tempfile.TemporaryDirectory(dir=target.staging() if target.is_local else None, prefix=".") as folder:

@@ -1,8 +1,9 @@
 """A job's data as the loop sees it: which groups each step draws."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from trainmaster.api.report import DataCounts
 from trainmaster_trainer.data.examples import Dataset, Draw
@@ -18,6 +19,8 @@ class Corpus:
     batch_size: int
     total_examples: int
     formats: list[str]
+    keys: list[str]  # of its sources in the cache
+    warnings: list[str]
     left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property
@@ -34,6 +37,13 @@ class Corpus:
 
     def examples_after(self, step: int) -> int:
         return min(step * self.batch_size, self.total_examples)
+
+    def streams(self) -> Iterator[tuple[str, int, Callable[[int], Draw]]]:
+        """All that the run will read: for each role, a number of draws and the way to each."""
+        yield "train", self.train.distinct_draws(self.total_examples), self.train.draw
+        for role, dataset in (("validation", self.validation), ("test", self.test)):
+            if dataset:
+                yield role, len(dataset), partial(Draw, dataset)
 
     def batches(self, dataset: Dataset) -> Iterator[list[Draw]]:
         for start in range(0, len(dataset), self.batch_size):

@@ -26,7 +26,7 @@ _RESTORE_FROM = "spec.promptLearning.restoreFrom"
 
 
 class PromptAdapter:
-    merges = needs_text_settings = False
+    needs_text_settings = False
 
     def __init__(
         self,

@@ -15,11 +15,11 @@ from trainmaster_trainer.engines.fsdp2.outputs import Root
 from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths
 from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
-from trainmaster_trainer.engines.head import ChunkedLoss
+from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
 
 
 class ShardedModel:
-    def __init__(self, inputs: EngineInputs) -> None:
+    def __init__(self, inputs: EngineInputs, frozen: bool = False) -> None:
         plan, world, self._inputs = inputs.plan, inputs.world, inputs
         sizes = {"replicate": plan.replicate, "shard": plan.data_parallel // plan.replicate, "tensor": plan.tensor}
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -33,12 +33,13 @@ class ShardedModel:
 
             layers = float8.convert_blocks(self.module, inputs.warn)
             self._probing = lambda: float8.without_float8(layers)
-        if inputs.adapter:
+        if inputs.adapter or frozen:
             # Weights that never change need no fp32 master.
             for parameter in self.module.parameters():
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
+        if inputs.adapter:
             inputs.adapter.attach(self.module)
-        self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel)
+        self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel, inputs.model.classifies)
         shard(
             self.root,
             mesh["replicate", "shard"] if plan.replicate > 1 else mesh["shard"],
@@ -61,12 +62,14 @@ class ShardedModel:
         recomputation = inputs.plan.activation_checkpointing
         self.blocks = Blocks(find_blocks(self.module), recomputation, compiled, dynamic, self.is_packed)
         self.root.token_loss = ChunkedLoss(self.root.head.loss, compiled, dynamic)
+        self.root.token_log_probs = ChunkedLogProbs(self.root.head, compiled)
         return obstacle
 
     def batching(self) -> Batching:
         plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length
-        rank = world.rank // plan.tensor
-        return Batching(rank, plan.data_parallel, plan.micro_batch_size, length, self.is_packed, pinned=world.on_gpu)
+        rank, size = world.rank // plan.tensor, plan.micro_batch_size
+        size *= self._inputs.spec.kind.examples_per_row if self.is_packed else 1  # padded passes count rows
+        return Batching(rank, plan.data_parallel, size, length, self.is_packed, pinned=world.on_gpu)
 
     def reshard(self) -> None:
         """A forward pass without a backward pass leaves the root's parameters gathered."""

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from transformers import masking_utils
 
+from trainmaster.planning.memory import DISTILLED_LOGITS
 from trainmaster_trainer.adapters.base import PROMPTS
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, VarlenKernel
-from trainmaster_trainer.engines.head import ChunkedLoss, Head
+from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.models.families import family_of
 
 # transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
@@ -23,12 +24,13 @@ T = TypeVar("T")
 class Root(torch.nn.Module):
     """FSDP's root module. The loss is taken inside its forward pass, where the head's weights are gathered."""
 
-    def __init__(self, model: Any, sequence_length: int, kernel: VarlenKernel | None) -> None:
+    def __init__(self, model: Any, sequence_length: int, kernel: VarlenKernel | None, classifies: bool = False) -> None:
         super().__init__()
         self.model, self.family = model, family_of(model.config)
         self.head = Head.of(model.config.get_text_config(), model.get_output_embeddings())
-        self.token_loss = ChunkedLoss(self.head.loss)
-        self.use_own_head = isinstance(model.get_output_embeddings(), torch.nn.Linear)
+        self.token_loss, self.token_log_probs = ChunkedLoss(self.head.loss), ChunkedLogProbs(self.head)
+        self.classifies, self._first_position = classifies, self.family.first_position(model.config)
+        self.use_own_head = classifies or isinstance(model.get_output_embeddings(), torch.nn.Linear)
         self._plain_attention = model.config._attn_implementation
         self._sequence_length, self._kernel = sequence_length, kernel
 
@@ -52,7 +54,7 @@ class Root(torch.nn.Module):
         inputs |= {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
         if batch.packed:
             pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
-            inputs |= {"position_ids": batch.positions, "pack": pack}
+            inputs |= {"position_ids": batch.positions + self._first_position, "pack": pack}
         elif self.family.is_encoder and len(set(batch.lengths)) > 1:
             # Padding is on the right, so causal models need no mask for it. Its positions are 0.
             places = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
@@ -68,22 +70,32 @@ class Outputs:
     batch: MicroBatch
     hidden: torch.Tensor  # of every token
 
-    def _head_inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        model, places = self.root.model, self.batch.target_places
+    def _head_inputs(self, rows: slice = slice(None)) -> HeadInputs:
+        model, places = self.root.model, self.batch.target_places[rows]
         hidden = self.hidden if len(places) == len(self.hidden) else self.hidden[places]
         layer = model.get_output_embeddings()
         return self.root.family.before_token_head(model, hidden), layer.weight, layer.bias
 
     def cross_entropy(self, factor: float) -> torch.Tensor:
-        return self.root.token_loss(*self._head_inputs(), self.batch.targets, factor)
+        return self.root.token_loss(self._head_inputs(), self.batch.targets, factor)
 
-    def logits(self) -> torch.Tensor:
-        """At the targets, whole. For a few tokens only."""
-        hidden, weight, bias = self._head_inputs()
+    def log_probs(self) -> torch.Tensor:
+        return self.root.token_log_probs(self._head_inputs(), self.batch.targets)
+
+    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+        def chunk_loss(rows: slice, *tensors: torch.Tensor) -> torch.Tensor:
+            return loss_of(self.root.head.logits(*tensors), rows)
+
+        return sum_over_chunks(chunk_loss, DISTILLED_LOGITS, self._head_inputs())
+
+    def logits(self, rows: slice = slice(None)) -> torch.Tensor:
+        hidden, weight, bias = self._head_inputs(rows)
         return self.root.head.logits(hidden, weight, bias) if hidden.shape[-1] == weight.shape[1] else hidden
 
     def pooled(self) -> torch.Tensor:
-        return self.root.family.class_logits(self.root.model, self.hidden[self.batch.label_places]).float()
+        family = self.root.family
+        head = family.class_logits if self.root.classifies else family.sentence_order_logits
+        return head(self.root.model, self.hidden[self.batch.label_places]).float()
 
 
 @dataclass
@@ -95,5 +107,11 @@ class WholeLogits(Outputs):
     def cross_entropy(self, factor: float) -> torch.Tensor:
         return F.cross_entropy(self.at_targets, self.batch.targets, reduction="sum") * factor
 
-    def logits(self) -> torch.Tensor:
-        return self.at_targets
+    def log_probs(self) -> torch.Tensor:
+        return -F.cross_entropy(self.at_targets, self.batch.targets, reduction="none")
+
+    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+        return loss_of(self.at_targets, slice(None))
+
+    def logits(self, rows: slice = slice(None)) -> torch.Tensor:
+        return self.at_targets[rows]

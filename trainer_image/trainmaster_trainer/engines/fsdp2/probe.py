@@ -10,7 +10,7 @@ import torch
 
 from trainmaster_trainer.data.batches import collate
 from trainmaster_trainer.data.examples import IGNORED, Example
-from trainmaster_trainer.engines.fsdp2.outputs import Root
+from trainmaster_trainer.engines.fsdp2.outputs import Outputs, Root
 from trainmaster_trainer.runtime.world import World
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
@@ -30,21 +30,24 @@ def _obstacle_to_packing(model: Any) -> str | None:
 @torch.no_grad()
 def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int, want_packing: bool) -> str | None:
     """Leaves the model set up for what works. Returns why packing does not, if it was wanted."""
-    vocabulary = root.model.config.get_text_config().vocab_size
+    config = root.model.config.get_text_config()
+    vocabulary, padding = config.vocab_size, getattr(config, "pad_token_id", None)
     first, other, last = np.random.default_rng(0).integers(vocabulary, size=(3, min(length, 6)))
-    subject = Example(last, last)
+    last[last == padding] = first[0]  # RoBERTa gives that token no position
+    subject = Example(last, last, label=0, label_place=0 if root.family.is_encoder else len(last) - 1)
+    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
 
     def logits(*before: np.ndarray) -> torch.Tensor:
         root.use_packed_attention(bool(before))
         examples = [*(Example(tokens, np.full_like(tokens, IGNORED)) for tokens in before), subject]
-        return root(collate([(each,) for each in examples], bool(before)).to(world.device), lambda out: out.logits())
+        return root(collate([(each,) for each in examples], bool(before)).to(world.device), read)
 
     def differ(one: torch.Tensor, another: torch.Tensor, tolerance: float) -> bool:
         close = one.shape == another.shape and bool((one - another).norm() <= tolerance * another.norm())
         return world.any(not close)[0]
 
     rounding = 1e-3 if dtype == torch.float32 else 0.1
-    has_linear_head, root.use_own_head = root.use_own_head, False
+    has_linear_head, root.use_own_head = root.use_own_head, root.classifies
     reference = logits()
     root.use_own_head = has_linear_head
     if has_linear_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):

@@ -13,24 +13,23 @@ from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.models.gpt import GPTModel
 
 from trainmaster_trainer.engines.base import EngineInputs
-from trainmaster_trainer.engines.head import ChunkedLoss, Head
+from trainmaster_trainer.engines.head import ChunkedLoss, Head, HeadInputs
 from trainmaster_trainer.engines.megatron.families import megatron_family
 from trainmaster_trainer.engines.megatron.feeding import Feed
 from trainmaster_trainer.engines.megatron.layers import Norm, block_spec
-from trainmaster_trainer.objectives.base import ModelOutputs
 
-Read = Callable[[ModelOutputs], tuple[torch.Tensor, torch.Tensor]]
+Read = Callable[[Any], tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass
 class Outputs:
-    """Of the last stage."""
+    """Of the last stage. It has the parts of ModelOutputs that this engine's tasks read."""
 
     stage: Any
     feed: Feed
     hidden: torch.Tensor  # of every token
 
-    def head_inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    def head_inputs(self) -> HeadInputs:
         stage = self.stage
         tied = stage.share_embeddings_and_output_weights
         weight = stage.shared_embedding_or_output_weight() if tied else stage.output_layer.weight
@@ -38,7 +37,7 @@ class Outputs:
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden), weight, stage.output_layer.bias
 
     def cross_entropy(self, factor: float) -> torch.Tensor:
-        return self.stage.token_loss(*self.head_inputs(), self.feed.targets, factor)
+        return self.stage.token_loss(self.head_inputs(), self.feed.targets, factor)
 
     def pooled(self) -> torch.Tensor:
         return self.stage.binary_head(self.stage.pooler(self.hidden[self.feed.label_places][None])).float()

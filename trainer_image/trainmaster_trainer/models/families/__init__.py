@@ -4,9 +4,11 @@ from typing import Any
 
 from trainmaster_trainer.models.families.base import Family
 from trainmaster_trainer.models.families.bert import Bert, MegatronBert
+from trainmaster_trainer.models.families.roberta import Roberta
 
 __all__ = ["Family", "family_of"]
-_FAMILIES = {"bert": Bert(), "megatron-bert": MegatronBert()}
+_FAMILIES: dict[str, Family] = {"bert": Bert(), "megatron-bert": MegatronBert()}
+_FAMILIES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta())
 
 
 def family_of(config: Any) -> Family:

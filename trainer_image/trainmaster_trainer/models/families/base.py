@@ -9,6 +9,10 @@ class Family:
     auto_class = "AutoModelForCausalLM"
     is_encoder = False
     has_sentence_head = False
+    class_head: tuple[str, ...] = ("score",)  # the modules that a classifier has besides the base model
+
+    def first_position(self, config: Any) -> int:
+        return 0
 
     def before_token_head(self, model: Any, hidden: torch.Tensor) -> torch.Tensor:
         """What lies between the last block and the output embeddings."""
@@ -17,3 +21,6 @@ class Family:
     def class_logits(self, model: Any, hidden: torch.Tensor) -> torch.Tensor:
         """From the hidden state of the one token that stands for each example."""
         return model.score(hidden)
+
+    def sentence_order_logits(self, model: Any, hidden: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError

@@ -1,0 +1,36 @@
+"""A model that is only read: a teacher, or the reference of preference tuning."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from trainmaster_trainer.data.batches import MicroBatch, collate
+from trainmaster_trainer.data.examples import Draw
+from trainmaster_trainer.engines.base import EngineInputs
+from trainmaster_trainer.engines.fsdp2.model import ShardedModel
+from trainmaster_trainer.engines.fsdp2.outputs import Outputs
+from trainmaster_trainer.objectives.base import Batch
+from trainmaster_trainer.runtime import liveness
+
+
+class ShardedFrozenModel:
+    def __init__(self, inputs: EngineInputs) -> None:
+        """It is sharded over the ranks of each copy, whatever else the plan does to the model that is trained."""
+        plain = {"tensor": 1, "data_parallel": inputs.world.size, "keep_gathered": False}
+        precision = "bf16-mixed" if inputs.plan.precision == "fp8-mixed" else inputs.plan.precision
+        plan = inputs.plan.model_copy(update=plain | {"activation_checkpointing": "none", "precision": precision})
+        self._sharded, self._device = ShardedModel(replace(inputs, plan=plan), frozen=True), inputs.world.device
+        self._sharded.speed_up(want_packing=inputs.spec.training.packing is not False)
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> Outputs:
+        # It may allow packing where the other model does not, or the reverse. The targets' order is the same.
+        if not (isinstance(batch, MicroBatch) and batch.packed == self._sharded.is_packed):
+            batch = collate(batch.groups, self._sharded.is_packed).to(self._device)
+        return self._sharded.root(batch, lambda outputs: outputs)
+
+    def passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Batch, Outputs]]:
+        for batch in self._sharded.batching().rank_batch(draws).micro_batches:
+            liveness.tick()
+            yield (moved := batch.to(self._device)), self.outputs(moved)

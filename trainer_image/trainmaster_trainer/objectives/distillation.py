@@ -1,0 +1,36 @@
+"""(1 - w) T^2 KL(teacher, student) + w cross-entropy, on the target tokens."""
+
+import torch
+import torch.nn.functional as F
+
+from trainmaster.api.objectives import Distillation
+from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Setup, as_sums
+from trainmaster_trainer.objectives.next_token import NextToken
+
+
+class DistillationLoss(NextToken):
+    width = 2
+
+    def __init__(self, settings: Distillation) -> None:
+        self._temperature, self._hard_weight = settings.temperature, settings.hard_weight
+
+    def prepare(self, setup: Setup) -> None:
+        self._teacher = setup.second_model()
+
+    def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+        teacher, sums = self._teacher.outputs(batch), []
+
+        def chunk_loss(logits: torch.Tensor, rows: slice) -> torch.Tensor:
+            taught = teacher.logits(rows)
+            shared = min(logits.shape[1], taught.shape[1])  # past it lies padding, which no token has
+            student, taught = (F.log_softmax(each[:, :shared] / self._temperature, dim=1) for each in (logits, taught))
+            soft = F.kl_div(student, taught, reduction="sum", log_target=True) * self._temperature**2
+            hard = F.cross_entropy(logits, batch.targets[rows], reduction="sum")
+            sums.append(as_sums(soft, hard))
+            return ((1 - self._hard_weight) * soft + self._hard_weight * hard) * factors["targets"]
+
+        return outputs.sum_over_logits(chunk_loss), torch.stack(sums).sum(dim=0)
+
+    def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
+        soft, hard = (total / counts["targets"] for total in sums)
+        return {"loss": (1 - self._hard_weight) * soft + self._hard_weight * hard, "softLoss": soft, "hardLoss": hard}

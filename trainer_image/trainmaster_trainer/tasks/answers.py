@@ -1,0 +1,55 @@
+"""Tokenizes prompts with their answers, as plain text or as chats."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from trainmaster_trainer.data.chat import tokenize_conversations
+from trainmaster_trainer.data.conversations import Conversation
+from trainmaster_trainer.data.formats import Completion
+from trainmaster_trainer.data.rows import Row
+from trainmaster_trainer.data.store import Tokenized
+from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, encode, in_chunks, opening_tokens
+from trainmaster_trainer.models.description import ModelDescription
+
+Answer = Completion | Conversation
+
+
+def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tokenized]:
+    opening, eos = opening_tokens(tokenizer), tokenizer.eos_token_id
+    prompts = encode(tokenizer, [row.prompt for row in rows])
+    wholes = encode(tokenizer, [row.prompt + row.completion for row in rows])
+    for row, prompt, whole in zip(rows, prompts, wholes, strict=True):
+        # Alone, a completion may gain a leading space; joined, it may merge with the prompt's last token.
+        # In use the prompt is tokenized by itself, so that is what must be kept.
+        completion = whole[len(prompt) :] if whole[: len(prompt)] == prompt else encode(tokenizer, [row.completion])[0]
+        if (prompt or completion)[:1] != opening:
+            prompt = opening + prompt
+        if completion[-1:] != [eos]:
+            completion = [*completion, eos]
+        yield Tokenized(prompt + completion, [False] * len(prompt) + [True] * len(completion))
+
+
+class AnswerTokenizer:
+    def __init__(self, model: ModelDescription) -> None:
+        self._tokenizer, self._length = model.require_eos(), model.sequence_length
+        self._vocabulary = model.text_config.vocab_size
+
+    def tokenize(self, rows: Iterable[tuple[Row, Sequence[Answer]]]) -> Iterator[tuple[Row, list[list[Tokenized]]]]:
+        """For each row, the sequences of each of its answers."""
+        for chunk in in_chunks(rows, lambda item: sum(answer.length for answer in item[1])):
+            answers = [(row, answer) for row, answers in chunk for answer in answers]
+            texts = [self._clipped(row, each) for row, each in answers if isinstance(each, Completion)]
+            plain = tokenize_completions(self._tokenizer, texts)
+            chats = tokenize_conversations(
+                self._tokenizer, [(row, each) for row, each in answers if isinstance(each, Conversation)]
+            )
+            for row, own in chunk:
+                found = [[next(plain if isinstance(each, Completion) else chats)] for each in own]
+                for sequence in (sequence for sequences in found for sequence in sequences):
+                    check_vocabulary(row, sequence.tokens, self._vocabulary)
+                yield row, found
+
+    def _clipped(self, row: Row, answer: Completion) -> Completion:
+        return Completion(
+            *(clipped(self._tokenizer, row, text, self._length) for text in (answer.prompt, answer.completion))
+        )
