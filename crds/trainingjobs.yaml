@@ -155,7 +155,7 @@ spec:
                     type: array
                     description: 'Ends of the names of the layers to adapt, such as q_proj. Default: all linear layers but the head.'
                   merge:
-                    description: 'Also write the whole model, with the adapter added in, to model/. A classifier does so unless told not to. Default: false.'
+                    description: 'Also write the whole model, with the adapter added in, to model/. On for a classifier. Default: false.'
                     type: boolean
                 type: object
                 description: Freeze the model, and train low-rank adapters on it.
@@ -361,7 +361,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: 'Split of a hub data set, or a slice such as train[:500]. Default: train, or validation.'
+                          description: 'Split of a hub data set or a folder, or a slice: train[:500]. Default: train, or validation.'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -385,6 +385,7 @@ spec:
                           - chat
                           - text
                           - tokens
+                          - tokenized
                           type: string
                           description: "The shape of this source's rows. Default: data.format."
                         columns:
@@ -420,15 +421,15 @@ spec:
                       - source
                       type: object
                       x-kubernetes-validations:
-                      - fieldPath: .split
-                        message: split applies only to an hf:// source
-                        rule: "!has(self.split) || (has(self.source) && self.source.startsWith('hf://'))"
                       - fieldPath: .subset
                         message: subset applies only to an hf:// source
                         rule: "!has(self.subset) || (has(self.source) && self.source.startsWith('hf://'))"
                       - fieldPath: .revision
                         message: revision applies only to an hf:// source
                         rule: "!has(self.revision) || (has(self.source) && self.source.startsWith('hf://'))"
+                      - fieldPath: .split
+                        message: split applies only to a folder or an hf:// source
+                        rule: "!has(self.split) || self.source.startsWith('hf://') || !self.source.matches('[.](jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|md|gz|zst|bin|idx)$')"
                       - fieldPath: .fileType
                         message: fileType applies only to files, not to an hf:// source
                         rule: "!has(self.fileType) || !self.source.startsWith('hf://')"
@@ -459,7 +460,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: 'Split of a hub data set, or a slice such as train[:500]. Default: train, or validation.'
+                          description: 'Split of a hub data set or a folder, or a slice: train[:500]. Default: train, or validation.'
                         subset:
                           maxLength: 256
                           minLength: 1
@@ -483,6 +484,7 @@ spec:
                           - chat
                           - text
                           - tokens
+                          - tokenized
                           type: string
                           description: "The shape of this source's rows. Default: data.format."
                         columns:
@@ -518,15 +520,15 @@ spec:
                       - source
                       type: object
                       x-kubernetes-validations:
-                      - fieldPath: .split
-                        message: split applies only to an hf:// source
-                        rule: "!has(self.split) || (has(self.source) && self.source.startsWith('hf://'))"
                       - fieldPath: .subset
                         message: subset applies only to an hf:// source
                         rule: "!has(self.subset) || (has(self.source) && self.source.startsWith('hf://'))"
                       - fieldPath: .revision
                         message: revision applies only to an hf:// source
                         rule: "!has(self.revision) || (has(self.source) && self.source.startsWith('hf://'))"
+                      - fieldPath: .split
+                        message: split applies only to a folder or an hf:// source
+                        rule: "!has(self.split) || self.source.startsWith('hf://') || !self.source.matches('[.](jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|md|gz|zst|bin|idx)$')"
                       - fieldPath: .fileType
                         message: fileType applies only to files, not to an hf:// source
                         rule: "!has(self.fileType) || !self.source.startsWith('hf://')"
@@ -565,13 +567,24 @@ spec:
                     - chat
                     - text
                     - tokens
+                    - tokenized
                     type: string
                     description: 'The shape of a row. Default: told from the columns.'
                   chatTemplate:
                     maxLength: 65536
                     minLength: 1
                     type: string
-                    description: "A Jinja chat template. Default: the tokenizer's."
+                    description: "A Jinja chat template, or the location of its file or tokenizer. Default: the tokenizer's."
+                  formatOptions:
+                    description: Variables for the chat template, such as enable_thinking.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  specialTokens:
+                    description: 'What a control token is when it is typed inside a message of a chat. Default: text.'
+                    enum:
+                    - text
+                    - control
+                    type: string
                   overlong:
                     description: 'What becomes of a row longer than training.sequenceLength. Default: truncate.'
                     enum:

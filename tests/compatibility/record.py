@@ -33,12 +33,18 @@ _PRETRAINING = {
     "data": {"train": [{"source": "pvc://data/text.txt"}]},
     "training": {"sequenceLength": 32},
 }
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}{{ eos_token }}"
+    "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
 CASES = {
     "fsdp2": {"resources": {"nodes": 2}},
     "megatron": _PRETRAINING | {"resources": {"nodes": 2}, "parallelism": {"engine": "megatron"}},
     "bert": _PRETRAINING | {"model": {"source": "pvc://data/bert"}},
     "lora": {"lora": {"rank": 2, "merge": True}},
     "prompts": prompt_learning(),
+    # The first release passed over a file of this folder, and left the opening of each answer untrained.
+    "reread": {"data": {"train": [{"source": "pvc://data/chats"}], "chatTemplate": _TEMPLATE}},
 }
 
 
@@ -57,6 +63,13 @@ def _write_inputs(folder):
         tokenizer.save_pretrained(folder / name)
     (folder / "text.txt").write_text(text)
     write_rows(folder / "train.jsonl", rows)
+    (folder / "chats").mkdir()
+    for name, part in (("a.jsonl", rows[:12]), ("readme_qa.jsonl", rows[12:])):
+        turns = [[("user", row["question"]), ("assistant", row["answers"]["text"][0])] for row in part]
+        write_rows(
+            folder / "chats" / name,
+            [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns],
+        )
     write_rows(folder / "labelled.jsonl", [row | {"label": row["answers"]["text"][0]} for row in rows])
 
 

@@ -78,6 +78,9 @@ def test_a_half_done_run_resumes_to_the_end_that_its_release_reached(file, outpu
     result = run_again(file, outputs)
     half, done = (file.parents[1] / "models" / result.folder.name.replace("half", each) for each in ("half", "done"))
     assert result.metrics[:STOPPED_AFTER] == read_rows(half / "metrics.jsonl")
+    if "reread" in file.name:
+        assert (result.column("step")[-1], "reads them differently" in result.report.warnings[0]) == (6, True)
+        return
     for key in ("loss", "validationLoss", "learningRate", "tokens"):
         expected = [line[key] for line in read_rows(done / "metrics.jsonl") if key in line]
         assert result.column(key) == pytest.approx(expected, abs=1e-5)

@@ -82,7 +82,9 @@ def test_there_is_exactly_one_bos(chat, instruct, tmp_path):
 
 def test_a_template_that_renders_the_last_turn_differently(chat):
     template = CHATML.replace("{{ m.content }}", "{{ '<think></think> ' if loop.last }}{{ m.content | trim }}")
-    assert [turn.strip() for turn in chat(OPENAI, template).turns] == [f"yes{STOP}", f"Yes é.{STOP}"]
+    first, second = chat(OPENAI, template).pairs
+    assert (first[1], second[1]) == (f"<think></think> yes{STOP}", f"<think></think> Yes é.{STOP}")
+    assert f"assistant\nyes{STOP}" in second[0]
 
 
 def test_turns_can_be_left_out_of_the_loss(chat):
@@ -126,7 +128,7 @@ def test_tool_calls_train_and_their_results_do_not(chat, row):
 @pytest.mark.parametrize(
     ("row", "template", "complaint"),
     [
-        (OPENAI_TOOLS, None, "line 1: the chat template leaves out the tool calls of turn 2"),
+        (OPENAI_TOOLS, None, "line 1: the chat template leaves out tool calls"),
         (OPENAI, CHATML.replace("in messages", "in messages if m.role != 'system'"), "leaves out the system message"),
         (OPENAI, "{% for m in messages %}{{ m.content }}\n{% endfor %}", "could not learn to stop"),
         (OPENAI, "{% for m in %}", "chatTemplate: line 1"),

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.support.chats import said, user
 from tests.support.jobs import job
 from tests.support.paths import ROOT
 from tests.trainer.test_chat import OPENAI_TOOLS, SHAREGPT_TOOLS, WITH_TOOLS
@@ -90,11 +91,15 @@ def test_manifests(tmp_path, seconds):
 
 @pytest.mark.parametrize("seconds", [3, LONG])
 def test_data(tmp_path, data, seconds):
-    spec = job(data={"chatTemplate": WITH_TOOLS}).spec
+    spec = job(data={"chatTemplate": WITH_TOOLS.replace("<|im_end|>", "<|endoftext|>")}).spec
     task = TASKS["sft"].rows(spec, find_identity(spec, {"data": str(data)}, {}).describe(spec))
     squad = {"question": "Q?", "answers": [{"text": "A"}]}
     rows = [OPENAI_TOOLS, SHAREGPT_TOOLS, {"data": [{"paragraphs": [{"context": "C", "qas": [squad]}]}]}]
-    rows += [{"instruction": "Do.", "input": "", "output": "A", "history": [["a", "b"]]}]
+    rows += [
+        {"instruction": "Do.", "input": "", "output": "A", "history": [["a", "b"]]},
+        {"input_ids": [1, 2], "labels": [-100, 2]},
+    ]
+    rows += [{"prompt": [user("Q")], "completion": [said([{"text": "<think>a</think>b", "weight": 1}], train=True)]}]
     seeds = [(name, content if isinstance(content, bytes) else content.encode()) for name, content in SAME.items()]
     seeds += [("a.jsonl", json.dumps(row).encode()) for row in rows * 6] + [("a.txt", b"One.\nTwo.")]
 

@@ -1,18 +1,20 @@
 """The spec's `model` and `data`: what is trained, and on what."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Json, Rule, Section, at_most_one
-from trainmaster.api.locations import InputLocation
+from trainmaster.api.locations import InputLocation, is_input_location
 
-RowFormat = Literal["squad", "prompt-completion", "alpaca", "chat", "text", "tokens"]
+RowFormat = Literal["squad", "prompt-completion", "alpaca", "chat", "text", "tokens", "tokenized"]
 FileType = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"]
 PresetName = Literal[
     "llama3-8b", "llama3-70b", "llama3.2-1b", "qwen2.5-7b", "gpt-124m", "bert-110m", "bert-110m-megatron"
 ]
+_ONE_FILE = "[.](jsonl|ndjson|json|csv|tsv|parquet|arrow|txt|md|gz|zst|bin|idx)$"
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -70,7 +72,8 @@ class DataSource(Section):
         description="A file, folder or glob, the common prefix of a .bin and .idx pair, or a data set on the hub."
     )
     split: Name | None = Field(
-        None, description="Split of a hub data set, or a slice such as train[:500]. Default: train, or validation."
+        None,
+        description="Split of a hub data set or a folder, or a slice: train[:500]. Default: train, or validation.",
     )
     subset: Name | None = Field(None, description="Subset (configuration) of a hub data set.")
     revision: Name | None = Field(None, description="Branch, tag or commit of a hub data set. Default: main.")
@@ -88,7 +91,13 @@ class DataSource(Section):
     encoding: Name | None = Field(None, description="Of text files, as Python names it. Default: UTF-8.")
 
     rules = (
-        *map(hub_only, ("split", "subset", "revision")),
+        *map(hub_only, ("subset", "revision")),
+        Rule(
+            "split",
+            "split applies only to a folder or an hf:// source",
+            f"!has(self.split) || self.source.startsWith('hf://') || !self.source.matches('{_ONE_FILE}')",
+            lambda entry: not entry.split or entry.source.startswith("hf://") or not re.search(_ONE_FILE, entry.source),
+        ),
         *map(_files_only, ("file_type", "delimiter", "encoding")),
     )
 
@@ -108,7 +117,14 @@ class Data(Section):
     mock: bool = Field(False, description="Pre-train on random tokens, to measure speed.")
     format: RowFormat | None = Field(None, description="The shape of a row. Default: told from the columns.")
     chat_template: str | None = Field(
-        None, min_length=1, max_length=65_536, description="A Jinja chat template. Default: the tokenizer's."
+        None,
+        min_length=1,
+        max_length=65_536,
+        description="A Jinja chat template, or the location of its file or tokenizer. Default: the tokenizer's.",
+    )
+    format_options: Json = Field({}, description="Variables for the chat template, such as enable_thinking.")
+    special_tokens: Literal["text", "control"] = Field(
+        "text", description="What a control token is when it is typed inside a message of a chat."
     )
     overlong: Literal["truncate", "drop", "error"] = Field(
         "truncate", description="What becomes of a row longer than training.sequenceLength."
@@ -142,3 +158,9 @@ class Data(Section):
             lambda data: (data.test_fraction or 0) + (data.validation_fraction or 0) < 1,
         ),
     )
+
+    @property
+    def template_location(self) -> str | None:
+        """A template has Jinja's braces, and a location has none."""
+        text = (self.chat_template or "").strip()
+        return text if text and not re.search(r"\{[{%]", text) and is_input_location(text) else None

@@ -58,3 +58,8 @@ _OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(
 )
 InputLocation = Annotated[str, _INPUT_SCHEMA, _INPUT_CHECK]
 OutputLocation = Annotated[str, _OUTPUT_SCHEMA, _OUTPUT_CHECK]
+
+
+def is_input_location(text: str) -> bool:
+    is_known_form = re.match("|".join((_HUB, _CLAIM, _BUCKET, _PLAIN)), text)
+    return len(text) <= 512 and bool(is_known_form) and not re.search(_PARENT, text)

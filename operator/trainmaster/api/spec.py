@@ -144,6 +144,7 @@ class Spec(Section):
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
         sources += [self.second_model[1].source] if self.second_model else []
+        sources += filter(None, [self.data.template_location])
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
         return [Location.parse(text) for text in (self.model.source, self.model.tokenizer, prompts, *sources) if text]
 

@@ -1,6 +1,7 @@
 """The commands that work on data and models, through the trainer's libraries."""
 
 import json
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import Annotated, Any
 
@@ -72,7 +73,7 @@ def preview(
     count: Annotated[int, typer.Option("--count", "-n", min=0, help="Examples to show of each source.")] = 3,
     style: Format = Style.text,
 ) -> None:
-    """Read all the training data, and show the first examples with what is trained on marked."""
+    """Read all the data, and show the first examples with what is trained on marked."""
     spec = read_job(file, settings).spec
     folders = read_volumes(volumes, [location.root for location in spec.inputs() if location.scheme == "pvc"])
     found = _call("preview", spec, folders, count)
@@ -90,11 +91,23 @@ def preview(
         f"{found['kept']:,} rows kept ({found['truncated']:,} of them cut), {found['dropped']:,} dropped. "
         "The loss is on what is \u27e6marked\u27e7."
     )
+    for line in _summary(found):
+        typer.echo(printable(line))
+
+
+def _summary(found: Json) -> Iterator[str]:
+    if lengths := found.get("lengths"):
+        spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
+        yield f"Tokens in an example: {spread}. {found['trainedShare']:.1%} of them are trained on."
+    if found["unusedColumns"]:
+        yield f"Unused columns: {', '.join(found['unusedColumns'])}"
+    yield from (f"Left out: {name} ({reason})" for name, reason in list(found["leftOut"].items())[:50])
+    yield from (f"Warning: {text}" for text in found["warnings"])
 
 
 @app.command()
 def generate(
-    output: Annotated[str, typer.Argument(metavar="OUTPUT_DIR", help="A job's output.location.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT_DIR", help="A job's output.location, or a model's folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or a row as JSON without its answer.")],
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the learned prompts to use.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,

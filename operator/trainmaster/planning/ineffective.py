@@ -31,8 +31,10 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
         each.format for each in (data, *(data.train or ()), *(data.validation or ()))
     ):
         yield "data.format", f"task: {spec.task} tells the layout of its rows from their columns"
-    if spec.kind.classifies and data.chat_template:
-        yield "data.chatTemplate", "a classifier reads plain texts"
+    if spec.kind.classifies or spec.kind.reads_documents or spec.prompt_learning:
+        # A template that is given to a language model is at least exported with it.
+        for name in _changed(data, "format_options", "special_tokens", *(["chat_template"] * spec.kind.classifies)):
+            yield f"data.{name}", f"task: {spec.task} reads no chats"
     if data.train and len(data.train) == 1 and data.train[0].weight:
         yield "data.train[0].weight", "there is only one source"
     for role, sources in (("train", data.train), ("validation", data.validation)):

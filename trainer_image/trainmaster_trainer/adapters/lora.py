@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trainmaster.api.adapters import Lora
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.adapters.base import Tensors, plain_name
-from trainmaster_trainer.data.chat import end_of_turn
+from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import FirstWeights, write_tensors
@@ -54,7 +54,11 @@ class LoraAdapter:
 
     def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None:
         tokenizer, head = self._model.tokenizer, weights.stored(self._head_name) if self._head_name else None
-        if "chat" not in formats or head is None or (stop := end_of_turn(tokenizer)) is None:
+        if (
+            "chat" not in formats
+            or head is None
+            or (stop := next(iter(ChatTokenizer(self._model).stop_tokens()), None)) is None
+        ):
             return
         others = [token for token in tokenizer.added_tokens_decoder if token != stop and token < head.get_shape()[0]]
         row, *rows = (head[token : token + 1].float() for token in (stop, *others))

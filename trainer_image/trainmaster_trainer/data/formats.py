@@ -1,10 +1,19 @@
 """The shapes that a fine-tuning row can have."""
 
+import re
 from dataclasses import dataclass
 
 from trainmaster.api.inputs import RowFormat
-from trainmaster_trainer.data.conversations import Conversation, read_conversation
+from trainmaster_trainer.data.chats.conversations import (
+    Conversation,
+    as_context,
+    as_turns,
+    conversation_of,
+    read_messages,
+)
+from trainmaster_trainer.data.examples import IGNORED
 from trainmaster_trainer.data.rows import Row
+from trainmaster_trainer.data.store import Tokenized
 
 # When a row fits several, the first wins.
 SHAPES: list[tuple[RowFormat, tuple[str, ...]]] = [
@@ -15,7 +24,16 @@ SHAPES: list[tuple[RowFormat, tuple[str, ...]]] = [
     ("chat", ("conversation",)),
     ("alpaca", ("instruction", "output")),
     ("text", ("text",)),
+    ("tokenized", ("input_ids",)),
 ]
+_TOKEN_MARKS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+_OTHER_MEANINGS = {
+    "chosen": "For pairs of answers, set task: preference",
+    "label": "To predict it, set task: classify; to write it, map it in columns",
+    "system": "Only chats and alpaca rows have a place for it",
+    "history": "Only alpaca rows have a place for it; a chat has its earlier turns in messages",
+    "reasoning": "Put it in the answer, or in a chat's turn as reasoning_content",
+}
 
 
 @dataclass(frozen=True)
@@ -39,17 +57,30 @@ def tell_format(row: Row) -> RowFormat:
             return name
     for ours in (ours for _, columns in SHAPES for ours in columns if row.columns.theirs(ours) != ours):
         row.value(ours)  # names a mapped column that is not there
+    if row.has("chosen") or row.has("preferred_output"):
+        raise row.error(
+            "it is a preference pair. Set task: preference, or to train on one side, columns: {completion: chosen}."
+        )
     expected = "; ".join(f"{name} needs {', '.join(columns)}" for name, columns in SHAPES)
     raise row.error(f"its columns ({', '.join(row.values)[:400]}) fit no format: {expected}. Map others in `columns`.")
 
 
 def _first_answer(row: Row) -> str:
     answers = row.value("answers")
+    if isinstance(answers, str) and re.match(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*[{"'\]])""", answers):
+        answers = row.structured(answers, "answers")  # a table's cell
     if isinstance(answers, dict):  # the hub's layout: lists side by side
         answers = answers.get("text", answers)
     if isinstance(answers, list):
         answers = answers[0] if answers else ""
     return row.as_text(answers.get("text", answers) if isinstance(answers, dict) else answers, "answers")
+
+
+def _history(row: Row) -> list[tuple[str, ...]]:
+    history = row.structured(row.get("history"), "history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise row.error("history must be a list of pairs: an instruction and its response.")
+    return [tuple(row.as_text(text, "history") for text in pair) for pair in history]
 
 
 def prompt_of(row: Row, row_format: RowFormat) -> str:
@@ -59,22 +90,85 @@ def prompt_of(row: Row, row_format: RowFormat) -> str:
         # Stanford Alpaca's wording, which models and tools that name this format expect.
         given = row.as_text(row.get("input"), "input")
         paired = ", paired with an input that provides further context" if given.strip() else ""
+        system = row.as_text(row.get("system"), "system").strip()
+        history = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in _history(row))
         return (
-            f"Below is an instruction that describes a task{paired}. Write a response that appropriately completes "
-            f"the request.\n\n### Instruction:\n{row.text('instruction')}\n\n"
+            (f"{system}\n\n" if system else "")
+            + f"Below is an instruction that describes a task{paired}. Write a response that appropriately completes "
+            f"the request.\n\n{history}### Instruction:\n{row.text('instruction')}\n\n"
             + (f"### Input:\n{given}\n\n" if paired else "")
             + "### Response:\n"
         )
     return "" if row_format == "text" else row.text("prompt")
 
 
-def read_row(row: Row, row_format: RowFormat) -> Completion | Conversation | None:
+def read_chat(row: Row) -> Conversation:
+    column = next((columns[0] for columns in shapes_of("chat") if row.has(*columns)), "messages")
+    return conversation_of(row, read_messages(row, row.value(column), column))
+
+
+def _numbers(row: Row, column: str, count: int | None = None) -> list[int]:
+    values = row.structured(row.value(column), column)
+    if (
+        not isinstance(values, list)
+        or not all(isinstance(value, int) for value in values)
+        or count not in (None, len(values))
+    ):
+        raise row.error(f"{column} must be a list of whole numbers, one for each token.")
+    return values
+
+
+def _tokenized(row: Row) -> Tokenized:
+    """Labels are as transformers takes them: not shifted, and -100 where there is no loss."""
+    tokens = _numbers(row, "input_ids")
+    marks = {name: _numbers(row, name, len(tokens)) for name in _TOKEN_MARKS if row.get(name) is not None}
+    labels, real = marks.pop("labels", tokens), marks.pop("attention_mask", [1] * len(tokens))
+    if min(tokens, default=0) < 0 or any(
+        label not in (token, IGNORED) for token, label in zip(tokens, labels, strict=True)
+    ):
+        raise row.error(
+            "input_ids must not be negative, and each label must be its own token or -100. Do not shift them."
+        )
+    places = [place for place, is_real in enumerate(real) if is_real]
+    trained = [labels[place] != IGNORED and all(mask[place] for mask in marks.values()) for place in places]
+    return Tokenized([tokens[place] for place in places], trained)
+
+
+def is_marked_bad(row: Row, row_format: RowFormat) -> bool:
+    """Unpaired preference data labels each answer true or false. Only the true ones are examples to follow."""
+    label = str(row.values.get(next(iter(row.columns.find(tuple(row.values), "label")), ""))).strip().lower()
+    is_flag = row_format != "text" and label in ("true", "false")
+    is_the_answer = any(row.columns.theirs(ours).lower() == "label" for ours in ("completion", "output", "answers"))
+    return is_flag and not is_the_answer and row.text("label").strip().lower() == "false"
+
+
+def note_other_meanings(row: Row) -> None:
+    """Of columns that fine-tuning has not read, and that suggest the rows are meant for something else."""
+    for column, advice in _OTHER_MEANINGS.items():
+        names = row.columns.find(tuple(row.values), column)
+        if names and names[0] not in row.columns.used and row.values[names[0]] not in (None, "", [], "[]"):
+            row.note(f"the column {column} is not used. {advice}")
+
+
+def _holds_messages(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def read_row(row: Row, row_format: RowFormat) -> Completion | Conversation | Tokenized | None:
     """None for a row with nothing to learn from."""
+    if row_format == "tokenized":
+        return _tokenized(row)
     if row_format == "chat":
-        column = next((columns[0] for columns in shapes_of("chat") if row.has(*columns)), "messages")
-        return read_conversation(row, column)
-    if row_format == "prompt-completion" and isinstance(row.get("prompt"), list):
-        return read_conversation(row, "completion", context="prompt")
+        return chat if (chat := read_chat(row)).messages else None
+    if row_format == "prompt-completion" and (
+        isinstance(row.nested("prompt"), list) or _holds_messages(row.get("completion"))
+    ):
+        sides = (
+            read_messages(row, as_turns(row.nested(name), role), name)
+            for name, role in (("prompt", "user"), ("completion", "assistant"))
+        )
+        chat = conversation_of(row, as_context(next(sides)) + next(sides))
+        return chat if chat.messages else None
     prompt = prompt_of(row, row_format)
     if row_format == "squad":
         answer = f" {_first_answer(row)}"

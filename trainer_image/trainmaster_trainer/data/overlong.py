@@ -25,7 +25,7 @@ class LengthLimit:
 
     def cut(self, row: Row, group: list[Tokenized], tally: Tally) -> tuple[list[Tokenized], bool] | None:
         """What fits and has something to learn, and whether that is less than all. None for a row that is dropped."""
-        longest = max(len(each.tokens) for each in group)
+        longest = max((len(each.tokens) for each in group), default=0)
         self.refuse_if_asked(row, longest)
         if longest > self.length and self.policy == "drop":
             tally.drop(row, TOO_LONG)

@@ -5,7 +5,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trainmaster_trainer.data.conversations import Conversation, conversation_of, read_turns
+from trainmaster_trainer.data.chats.conversations import (
+    Conversation,
+    as_context,
+    as_turns,
+    conversation_of,
+    read_messages,
+)
 from trainmaster_trainer.data.formats import Completion, prompt_of
 from trainmaster_trainer.data.rows import Row
 
@@ -48,26 +54,20 @@ def _shared_prompt(row: Row, texts: list[str]) -> str:
     return words[0] if words else ""
 
 
-def _as_turns(value: Any, role: str) -> list[Any]:
-    if isinstance(value, list | dict):
-        return value if isinstance(value, list) else [value]
-    return [] if value is None or value == "" else [{"role": role, "content": value}]
-
-
 def _chats(row: Row, prompt: Any, sides: dict[str, Any]) -> list[Conversation] | None:
-    chosen, rejected = (read_turns(row, _as_turns(side, "assistant"), name) for name, side in sides.items())
+    chosen, rejected = (read_messages(row, as_turns(side, "assistant"), name) for name, side in sides.items())
     if not (chosen and rejected):
         return None
     if prompt is None and row.has("instruction"):
         prompt = "\n".join(filter(None, (row.text("instruction"), row.as_text(row.get("input"), "input"))))
-    context = read_turns(row, _as_turns(prompt, "user"), "prompt")
-    if chosen[0].message["role"] != "assistant":  # each side is a whole chat, and a prompt column only repeats it
+    context = read_messages(row, as_turns(prompt, "user"), "prompt")
+    if chosen[0].role != "assistant":  # each side is a whole chat, and a prompt column only repeats it
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
         context, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    if not context or any(side[0].message["role"] != "assistant" for side in (chosen, rejected)):
+    if not context or any(side[0].role != "assistant" for side in (chosen, rejected)):
         raise row.error("the two sides must share a prompt, and first differ in an assistant's turn.")
-    context = [turn._replace(is_trained=False) for turn in context]
-    chats = [chat for side in (chosen, rejected) if (chat := conversation_of(row, context + side))]
-    return chats if len(chats) == 2 else None
+    if not all(any(message.is_trained for message in side) for side in (chosen, rejected)):
+        return None
+    return [conversation_of(row, as_context(context) + side) for side in (chosen, rejected)]

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,8 @@ class Columns:
 
     def __init__(self, renames: dict[str, str]) -> None:
         self._renames = {column_key(ours): theirs for ours, theirs in renames.items()}
+        self.seen: dict[str, None] = {}
+        self.used: set[str] = set()
         self.find = functools.lru_cache(maxsize=1024)(self._find)
 
     def theirs(self, ours: str) -> str:
@@ -57,9 +59,14 @@ class Row:
     origin: str
     columns: Columns
     continued: bool = False  # a piece of a long text, whose rest is in the next row
+    note_to: Callable[["Row", str], None] = lambda *_: None
 
     def error(self, problem: str) -> Failure:
-        return Failure(Reason.BAD_DATA, f"{self.origin}: {problem}")
+        return Failure(Reason.BAD_DATA, f"{self.origin}: {problem}".encode(errors="replace").decode())
+
+    def note(self, text: str) -> None:
+        """For a warning that counts the rows that it is about."""
+        self.note_to(self, text)
 
     def has(self, *wanted: str) -> bool:
         return self.columns.has_all(self.values, wanted)
@@ -68,6 +75,7 @@ class Row:
         names = self.columns.find(tuple(self.values), column)
         if len(names) > 1:
             raise self.error(f"both {names[0]} and {names[1]} could be {column}. Choose one in `columns`.")
+        self.columns.used.update(names)
         return self.values[names[0]] if names else None
 
     def value(self, column: str) -> Any:

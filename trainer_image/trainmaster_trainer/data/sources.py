@@ -9,7 +9,8 @@ from huggingface_hub import HfApi
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.data.files.source import FileSource, find_files
+from trainmaster_trainer.data.files.folders import find_files
+from trainmaster_trainer.data.files.source import FileSource
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.storage.hub import hub_errors
 from trainmaster_trainer.storage.locations import locate
@@ -57,6 +58,8 @@ class HubSource:
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         import datasets  # takes a second, which jobs on files need not pay
 
+        from trainmaster_trainer.data.files.columnar import rows_of
+
         repository = Location.parse(self.entry.source).root
         with hub_errors(self.field, repository, Reason.DATA_NOT_FOUND):
             try:
@@ -68,8 +71,8 @@ class HubSource:
                     Reason.DATA_NOT_FOUND, f"{self.field}: {self._name}: {error} Check split and subset."
                 ) from error
         columns = Columns(self.entry.columns)
-        for number, values in enumerate(table, start=1):
-            yield Row(values, f"{self._name}, row {number}", columns)
+        for place, values in rows_of(table.with_format("arrow").iter(512)):
+            yield Row(values, f"{self._name}, {place}", columns)
 
 
 def find_source(
@@ -94,4 +97,4 @@ def find_source(
         if missing := [file for file in pair if not file.exists()]:
             raise Failure(Reason.DATA_NOT_FOUND, f"{field}.source: {describe_missing(missing[0])} Fix the path.")
         return TokenSource(field, prefix, *pair)
-    return FileSource(field, entry, find_files(entry, field, volumes))
+    return FileSource(field, entry, find_files(entry, field, default_split, volumes))

@@ -20,6 +20,10 @@ class Tokenized:
     trained: list[bool]
     label: int | None = None
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
 
 def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
     with ExitStack() as stack:

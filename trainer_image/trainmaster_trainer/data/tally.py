@@ -1,8 +1,13 @@
 """What became of a source's rows."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
 from trainmaster.api.base import Record
 from trainmaster.api.report import RowCounts
 from trainmaster_trainer.data.rows import Row
+
+_MOST_NAMES = 200
 
 
 class Occurrences(Record):
@@ -15,12 +20,25 @@ class Tally(Record):
     truncated: int = 0
     drops: dict[str, Occurrences] = {}  # by their reason
     notes: dict[str, Occurrences] = {}  # of rows that were kept
+    unused_columns: list[str] = []
+
+    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Takes their notes, and in the end the columns that nothing has read."""
+        row = None
+        for row in rows:
+            if len(row.columns.seen) < _MOST_NAMES:
+                row.columns.seen.update(dict.fromkeys(row.values))
+            yield replace(row, note_to=self.note)
+        if row:
+            names = (name for name in row.columns.seen if name not in row.columns.used)
+            self.unused_columns = [name[:100].encode(errors="replace").decode() for name in names][:_MOST_NAMES]
 
     def drop(self, row: Row, reason: str) -> None:
         self.drops.setdefault(reason, Occurrences(first=row.origin)).count += 1
 
     def note(self, row: Row, text: str) -> None:
-        self.notes.setdefault(text, Occurrences(first=row.origin)).count += 1
+        if text in self.notes or len(self.notes) < _MOST_NAMES:
+            self.notes.setdefault(text, Occurrences(first=row.origin)).count += 1
 
     @property
     def counts(self) -> RowCounts:

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class ModelDescription:
     sequence_length: int
     classifies: bool = False
     has_new_head: bool = False  # a stored head, if there is one, is for other labels
+    template_options: Json = field(default_factory=dict)
+    reads_control_tokens: bool = False  # where they are typed inside a message
 
     @property
     def text_config(self) -> Any:
@@ -45,6 +47,17 @@ class ModelDescription:
     @property
     def is_encoder(self) -> bool:
         return self.family.is_encoder
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Where the source's generation stops."""
+        stated = getattr(self.generation or self.text_config, "eos_token_id", None)
+        own = [self.tokenizer.eos_token_id] if self.tokenizer else []
+        return [
+            token
+            for token in dict.fromkeys([*own, *(stated if isinstance(stated, list) else [stated])])
+            if token is not None
+        ]
 
     @property
     def writes_text(self) -> bool:
@@ -77,17 +90,17 @@ class ModelDescription:
         try:
             self.skeleton()
         except Exception as error:  # a config class checks few of its values
-            field, reason = ("config", Reason.INVALID_SPEC) if overrides else ("source", Reason.UNSUPPORTED_MODEL)
+            name, reason = ("config", Reason.INVALID_SPEC) if overrides else ("source", Reason.UNSUPPORTED_MODEL)
             cause = f"{type(error).__name__}: {error}"[:400]
             raise Failure(
-                reason, f"spec.model.{field}: transformers cannot build this model ({cause}). Check its config."
+                reason, f"spec.model.{name}: transformers cannot build this model ({cause}). Check its config."
             ) from error
 
 
 def describe_model(spec: Spec, model_folder: Path | None, tokenizer_files: ModelFiles | None) -> ModelDescription:
     config = load_config(spec, model_folder)
     tokenizer = load_tokenizer(tokenizer_files) if tokenizer_files else None
-    if spec.data.chat_template and tokenizer is not None:
+    if spec.data.chat_template and not spec.data.template_location and tokenizer is not None:
         tokenizer.chat_template = spec.data.chat_template
     if model_folder is None and tokenizer is not None:
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -95,6 +108,9 @@ def describe_model(spec: Spec, model_folder: Path | None, tokenizer_files: Model
     generation = transformers.GenerationConfig.from_pretrained(model_folder) if has_generation else None
     model = ModelDescription(
         config, tokenizer, generation, _sequence_length(spec, config.get_text_config()), spec.kind.classifies
+    )
+    model = replace(
+        model, template_options=spec.data.format_options, reads_control_tokens=spec.data.special_tokens == "control"
     )
     if spec.model.preset and spec.model.source and model.shape != expected_shape(spec.model):
         raise Failure(
@@ -175,8 +191,8 @@ def _with_overrides(config_class: Any, stored: Json, overrides: Json) -> Any:
     except Failure:
         raise
     except Exception as error:  # each config class raises what it likes
-        field, reason = ("config", Reason.INVALID_SPEC) if overrides else ("source", Reason.UNSUPPORTED_MODEL)
-        raise Failure(reason, f"spec.model.{field}: transformers refuses this config. {error}") from error
+        name, reason = ("config", Reason.INVALID_SPEC) if overrides else ("source", Reason.UNSUPPORTED_MODEL)
+        raise Failure(reason, f"spec.model.{name}: transformers refuses this config. {error}") from error
 
 
 def _sequence_length(spec: Spec, config: Any) -> int:

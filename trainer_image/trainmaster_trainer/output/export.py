@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from trainmaster_trainer.data.chat import end_of_turn
+from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import write_tensors
 from trainmaster_trainer.runtime.world import World
@@ -84,7 +84,7 @@ def write_text_settings(folder: Path, model: ModelDescription) -> None:
         return
     generation = copy.deepcopy(model.generation) or transformers.GenerationConfig.from_model_config(model.config)
     stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    taught = [] if model.tokenizer is None else [model.tokenizer.eos_token_id, end_of_turn(model.tokenizer)]
+    taught = [] if model.tokenizer is None else [model.tokenizer.eos_token_id, *ChatTokenizer(model).stop_tokens()]
     if new := [token for token in taught if token not in (None, *stops)]:
         generation.eos_token_id = [token for token in dict.fromkeys([*stops, *new]) if token is not None]
     # save_pretrained refuses settings that some published models have, which would cost the whole export.

@@ -48,9 +48,9 @@ def history_up_to(record: Json, step: int) -> list[Json]:
     return [entry for entry in record.get("history", ()) if entry["firstStep"] <= step]
 
 
-def check_same_run(root: StoragePath, fingerprint: Json) -> None:
+def check_same_run(root: StoragePath, earlier: Json, fingerprint: Json) -> None:
     """A folder without results can be taken over: an earlier job may have failed on a typing mistake."""
-    if not (earlier := find_run(root)):
+    if not earlier:
         if taken := next(_not_provably_ours(root), None):
             raise Failure(
                 Reason.OUTPUT_CONFLICT,

@@ -1,5 +1,6 @@
 """Finds a job's inputs, and sums up what makes this run the run that it is."""
 
+import hashlib
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
@@ -8,6 +9,7 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.presets import PRESETS, model_location
 from trainmaster_trainer.adapters.prompts import table
 from trainmaster_trainer.data.sources import TokenSource
+from trainmaster_trainer.models.chat_template import read_chat_template
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.second import describe_second
@@ -25,6 +27,7 @@ class Identity:
     contents: dict[str, str]
     earlier_prompts: StoragePath | None
     second: ModelFiles | None  # a teacher, or a stated reference
+    chat_template: str | None  # if the spec gives its location
 
     def fetch(self) -> None:
         """Called on one rank of each node, so that the others find the files there."""
@@ -33,7 +36,10 @@ class Identity:
 
     def describe(self, spec: Spec) -> ModelDescription:
         folder = self.model.fetch_description() if self.model else None
-        return describe_model(spec, folder, self.tokenizer)
+        model = describe_model(spec, folder, self.tokenizer)
+        if self.chat_template and model.tokenizer:
+            model.tokenizer.chat_template = self.chat_template
+        return model
 
     def describe_second(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
         return describe_second(spec, model, self.second) if self.second else None
@@ -47,6 +53,8 @@ class Identity:
             model.sequence_length,
             spec.data.chat_template,
             spec.data.overlong,
+            spec.data.format_options,
+            spec.data.special_tokens,
             *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),
         ]
 
@@ -96,4 +104,8 @@ def find_identity(spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, s
         field, stated = spec.second_model
         second = _pinned(field, stated.source, stated.revision, volumes, pins)
         contents[field] = second.identity()
-    return Identity(model, tokenizer, inputs, pins, contents, earlier, second)
+    template = None
+    if location := spec.data.template_location:
+        template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
+        contents["the content of data.chatTemplate"] = hashlib.sha256(template.encode()).hexdigest()[:16]
+    return Identity(model, tokenizer, inputs, pins, contents, earlier, second, template)

@@ -9,6 +9,8 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import DataCounts, RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import Dataset
+from trainmaster_trainer.data.files.folders import NOT_DATA
+from trainmaster_trainer.data.files.source import FileSource
 from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
 from trainmaster_trainer.data.sources import Source, find_source
 from trainmaster_trainer.data.tally import Tally
@@ -21,7 +23,7 @@ from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.pretraining import Pretraining
 from trainmaster_trainer.training.corpus import Corpus
 
-_PREPARATION_VERSION = 2  # raise it when the same rows would be tokenized or stored differently
+READING_VERSION = 2  # raise it when the same rows would be tokenized or stored differently
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,25 @@ class Input:
     entry: DataSource
     source: Source
     contents: dict[str, str]
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Files of its folder that are not read, with the reason."""
+        files = self.source.selection.left_out if isinstance(self.source, FileSource) else {}
+        return {file.location: reason for file, reason in files.items()}
+
+    def warnings(self, tally: Tally, others: list["Input"]) -> list[str]:
+        field, read = self.field.removeprefix("spec."), {name for other in others for name in other.contents}
+        # Whoever names a split expects the others to be left out.
+        expected = (NOT_DATA, *(["of the split"] if self.entry.split else []))
+        lost = [
+            f"{name} ({why})"
+            for name, why in self.left_out.items()
+            if name not in read and not why.startswith(expected)
+        ]
+        return tally.warnings(field) + [f"{field}: {len(lost)} files are left out: {', '.join(lost[:10])}."] * bool(
+            lost
+        )
 
 
 def find_inputs(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> list[Input]:
@@ -67,7 +88,7 @@ def load_corpus(
         datasets[item.role].append(dataset)
         total = counts.get(item.role, RowCounts()).model_dump()
         counts[item.role] = RowCounts(**{name: total[name] + getattr(tally.counts, name) for name in total})
-        warnings += tally.warnings(item.field.removeprefix("spec."))
+        warnings += item.warnings(tally, inputs)
     model = task.model_for(model, datasets["train"], datasets["validation"])
     if spec.data.mock:
         assert isinstance(task, Pretraining)
@@ -120,7 +141,7 @@ def _sample(datasets: list[Dataset], most: int | None) -> Dataset | None:
 
 def _cache_key(item: Input, recipe: object) -> str:
     entry = item.entry.model_dump(exclude={"weight"}, exclude_defaults=True)
-    identity = json.dumps([_PREPARATION_VERSION, recipe, entry, item.contents], sort_keys=True)
+    identity = json.dumps([READING_VERSION, recipe, entry, item.contents], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 

@@ -54,10 +54,12 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
         adapter_for(spec, model, identity.model, identity.earlier_prompts),
         identity.fingerprint(spec, plan.engine, model.sequence_length),
     )
-    world.on_leader(lambda: check_same_run(root, run.fingerprint))
+    world.on_leader(lambda: check_same_run(root, run.earlier_run(root), run.fingerprint))
     lock = world.on_leader_only(lambda: WriterLock(root, assignment.uid, assignment.attempt))
     try:
-        world.on_leader(lambda: check_same_run(root, run.fingerprint))  # the last writer may have saved meanwhile
+        world.on_leader(
+            lambda: check_same_run(root, run.earlier_run(root), run.fingerprint)
+        )  # the last writer may have saved meanwhile
         profiler = Profiler(spec.profiling, root, world)
         with profiler.watching_memory():
             return run.go(OutputFolder(root, world.on_leader(lambda: lock.number if lock else 0)), lock, profiler)

@@ -36,9 +36,10 @@ from trainmaster_trainer.output.tracking import start_tracker
 from trainmaster_trainer.output.writer_lock import WriterLock
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
 from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.startup.first_release import as_this_release_sees_it, reading_warning
 from trainmaster_trainer.startup.fitting import with_data_lengths
 from trainmaster_trainer.startup.identity import Identity
-from trainmaster_trainer.startup.inputs import load_corpus
+from trainmaster_trainer.startup.inputs import READING_VERSION, load_corpus
 from trainmaster_trainer.startup.objective_setup import ObjectiveSetup
 from trainmaster_trainer.startup.resuming import choose_checkpoint, examples_drawn
 from trainmaster_trainer.startup.tasks import TASKS
@@ -71,6 +72,9 @@ class Run:
     adapter: Adapter | None
     fingerprint: Json
 
+    def earlier_run(self, root: StoragePath) -> Json:
+        return as_this_release_sees_it(find_run(root), self.fingerprint, self.identity.inputs)
+
     def go(self, output: OutputFolder, lock: WriterLock | None, profiler: Profiler) -> Outcome:
         spec, identity = self.spec, self.identity
         self.world.on_leader(lambda: finish_switches(output, self.reporter.warn))
@@ -84,7 +88,9 @@ class Run:
 
     def _train(self, corpus: Corpus, output: OutputFolder, lock: WriterLock | None, profiler: Profiler) -> Outcome:
         spec, world, reporter, report = self.spec, self.world, self.reporter, self.reporter.report
-        earlier = world.on_leader(lambda: find_run(output.root))
+        earlier = world.on_leader(lambda: self.earlier_run(output.root))
+        if warning := world.on_leader(lambda: reading_warning(earlier, corpus, output.root)):
+            reporter.warn(warning)
         schedule = Schedule.of(spec, corpus.max_steps)
         _report_data(corpus, schedule, reporter)
         plan, learned = self._final_plan(corpus, earlier)
@@ -230,6 +236,7 @@ def _settings(spec: Spec, plan: Plan, corpus: Corpus, schedule: Schedule) -> Jso
         "plan": plan.to_json(),
         "maxSteps": corpus.max_steps,
         "schedule": {to_camel(name): value for name, value in asdict(schedule).items()},
+        "reading": READING_VERSION,
         "data": corpus.counts.to_json(),
         "formats": list(dict.fromkeys(corpus.formats)),
         "libraries": {

@@ -59,6 +59,9 @@ class StoragePath:
     def is_folder(self) -> bool:
         return Path(self.path).is_dir()
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def size(self) -> int:
         return self.fs.size(self.path)
 
@@ -75,14 +78,26 @@ class StoragePath:
             with contextlib.suppress(FileNotFoundError):  # a broken link, or it has just been removed
                 if not child.is_folder():
                     found[child.name] = os.stat(child.path).st_size
-                elif depth != 1 and not os.path.islink(child.path):
+                elif depth != 1 and not child.is_link():
                     found |= {f"{child.name}/{name}": size for name, size in child.sizes(depth and depth - 1).items()}
         return found
+
+    def _files_through_links(self, depth: int | None, seen: set[str]) -> list[str]:
+        """For reading. A folder that several links lead to counts once."""
+        if not self.is_local:
+            return list(self.sizes(depth))
+        seen.add(os.path.realpath(self.path))
+        children = self.children()
+        names = [child.name for child in children if child.exists() and not child.is_folder()]
+        for child in sorted(filter(StoragePath.is_folder, children), key=StoragePath.is_link):
+            if depth != 1 and os.path.realpath(child.path) not in seen:
+                names += (f"{child.name}/{name}" for name in child._files_through_links(depth and depth - 1, seen))
+        return names
 
     def glob(self, pattern: str) -> list["StoragePath"]:
         """The files below this folder whose paths from here match."""
         matches = re.compile(glob_translate(pattern)).match
-        names = self.sizes(None if "**" in pattern else pattern.count("/") + 1)
+        names = self._files_through_links(None if "**" in pattern else pattern.count("/") + 1, set())
         return [self / name for name in sorted(names) if matches(name)]
 
     def before_wildcards(self) -> "StoragePath":

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from trainmaster_trainer.data.chat import tokenize_conversations
-from trainmaster_trainer.data.conversations import Conversation
+from trainmaster_trainer.data.chats.conversations import Conversation
+from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.data.formats import Completion
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
 from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, encode, in_chunks, opening_tokens
 from trainmaster_trainer.models.description import ModelDescription
 
-Answer = Completion | Conversation
+Answer = Completion | Conversation | Tokenized
 
 
 def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tokenized]:
@@ -32,6 +32,7 @@ def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tok
 class AnswerTokenizer:
     def __init__(self, model: ModelDescription) -> None:
         self._tokenizer, self._length = model.require_eos(), model.sequence_length
+        self._chats = ChatTokenizer(model)
         self._vocabulary = model.text_config.vocab_size
 
     def tokenize(self, rows: Iterable[tuple[Row, Sequence[Answer]]]) -> Iterator[tuple[Row, list[list[Tokenized]]]]:
@@ -40,11 +41,14 @@ class AnswerTokenizer:
             answers = [(row, answer) for row, answers in chunk for answer in answers]
             texts = [self._clipped(row, each) for row, each in answers if isinstance(each, Completion)]
             plain = tokenize_completions(self._tokenizer, texts)
-            chats = tokenize_conversations(
-                self._tokenizer, [(row, each) for row, each in answers if isinstance(each, Conversation)]
-            )
+            chats = self._chats.tokenize([(row, each) for row, each in answers if isinstance(each, Conversation)])
             for row, own in chunk:
-                found = [[next(plain if isinstance(each, Completion) else chats)] for each in own]
+                found = [
+                    next(chats)
+                    if isinstance(each, Conversation)
+                    else [next(plain) if isinstance(each, Completion) else each]
+                    for each in own
+                ]
                 for sequence in (sequence for sequences in found for sequence in sequences):
                     check_vocabulary(row, sequence.tokens, self._vocabulary)
                 yield row, found

@@ -67,7 +67,7 @@ class Classification(Task):
         tally, origins, numbers = Tally(), dict[str, str](), dict[str, int]()
 
         def groups() -> Iterator[list[Tokenized]]:
-            for row in source.rows([("text", "label")]):
+            for row in tally.watch(source.rows([("text", "label")])):
                 if not (label := read_label(row)):
                     tally.drop(row, "the label is empty")
                 elif encoded := self._encode(row, tally):

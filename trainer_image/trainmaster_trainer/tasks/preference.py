@@ -17,7 +17,7 @@ from trainmaster_trainer.tasks.sft import FineTuning
 
 class PreferencePairs(FineTuning):
     def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
-        for row in source.rows(SHAPES):
+        for row in tally.watch(source.rows(SHAPES)):
             if not (pair := read_pair(row)):
                 tally.drop(row, "a side of the pair is empty")
             elif pair[0] == pair[1]:

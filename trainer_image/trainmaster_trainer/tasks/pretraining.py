@@ -43,7 +43,7 @@ def tokenize_documents(
     """Sequences, each with whether it ends a document. A document has BOS and EOS if the model uses them."""
     opening = opening_tokens(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    texts = (piece for row in source.rows([("text",)], whole_texts=True) for piece in _pieces(row))
+    texts = (piece for row in tally.watch(source.rows([("text",)], whole_texts=True)) for piece in _pieces(row))
     begins = True
     for chunk in in_chunks(texts, lambda item: len(item[1])):
         for (row, text), tokens in zip(chunk, encode(tokenizer, [text for _, text in chunk]), strict=True):

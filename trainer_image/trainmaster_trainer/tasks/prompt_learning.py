@@ -33,7 +33,7 @@ class PromptTasks(Task):
 
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         tally = Tally()
-        rows = source.rows([filler.template.fields for filler in self._fillers.values()])
+        rows = tally.watch(source.rows([filler.template.fields for filler in self._fillers.values()]))
         write_store(folder, ([example] for row in rows for example in self._tokenized(row, tally)))
         return tally
 

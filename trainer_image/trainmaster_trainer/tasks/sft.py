@@ -5,9 +5,9 @@ from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.data.conversations import Conversation
+from trainmaster_trainer.data.chats.conversations import Conversation
 from trainmaster_trainer.data.examples import Dataset
-from trainmaster_trainer.data.formats import read_row, shapes_of, tell_format
+from trainmaster_trainer.data.formats import is_marked_bad, note_other_meanings, read_row, shapes_of, tell_format
 from trainmaster_trainer.data.overlong import NO_ANSWER, LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
@@ -47,9 +47,12 @@ class FineTuning(Task):
 
     def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
         row_format = entry.format
-        for row in source.rows(shapes_of(row_format)):
+        for row in tally.watch(source.rows(shapes_of(row_format))):
             row_format = row_format or tell_format(row)
-            if answer := read_row(row, row_format):
+            if is_marked_bad(row, row_format):
+                tally.drop(row, "the label is false")
+            elif answer := read_row(row, row_format):
+                note_other_meanings(row)
                 yield row, row_format, [answer]
             else:
                 tally.drop(row, NO_ANSWER)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,16 @@ import torch
 import transformers
 
 from trainmaster.api.base import Json
+from trainmaster.api.inputs import Data
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
-from trainmaster_trainer.data.chat import render
-from trainmaster_trainer.data.conversations import read_tools, read_turns
-from trainmaster_trainer.data.formats import prompt_of
+from trainmaster_trainer.data.chats.conversations import as_turns
+from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
+from trainmaster_trainer.data.formats import prompt_of, read_chat, shapes_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
-from trainmaster_trainer.models.description import load_config
+from trainmaster_trainer.models.description import ModelDescription, load_config
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.replacing import read_export
@@ -34,8 +36,14 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
         root = root.parent
     run = find_run(root)
     committed = {name: record for name in ("model", "adapter") if (record := read_export(root / name))}
+    given = locate(location.rstrip("/"), volumes)
+    if not (run and committed) and (given / "config.json").exists():
+        return _answer(_load(given.fetch()), given.fetch(), prompt, None, None, max_tokens)
     if not run or not committed:
-        raise Failure(Reason.MODEL_NOT_FOUND, f"{root.location} holds no finished run. Name a job's output.location.")
+        raise Failure(
+            Reason.MODEL_NOT_FOUND,
+            f"{root.location} holds no finished run. Name a job's output.location, or a model's folder.",
+        )
     spec, newest = Spec.model_validate(run["spec"]), max(committed, key=lambda name: committed[name]["step"])
     if spec.prompt_learning:
         if not (row := read_prompt_row(prompt)):
@@ -50,12 +58,23 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     if spec.kind.classifies:
         return _classify(spec, run, volumes, folder, prompt)
     model = _load(folder) if newest == "model" else _load_with_adapter(spec, run, volumes, folder)
+    return _answer(model, folder, prompt, run["formats"][0], spec.data, max_tokens)
+
+
+def _answer(model: Any, folder: Path, prompt: str, row_format: str | None, data: Data | None, max_tokens: int) -> str:
     if family_of(model.config).is_encoder:
         raise Failure(Reason.UNSUPPORTED_MODEL, "A BERT fills in masks and writes no text. Load it with transformers.")
     if not (folder / "tokenizer_config.json").exists():
         raise Failure(Reason.MODEL_NOT_FOUND, "This run had no tokenizer, so it cannot read a prompt.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokens = _prompt_tokens(tokenizer, prompt, run["formats"][0])
+    has_settings = (folder / "generation_config.json").exists()
+    generation = transformers.GenerationConfig.from_pretrained(folder) if has_settings else None
+    described = ModelDescription(model.config, tokenizer, generation, 0)
+    if data:
+        described = replace(
+            described, template_options=data.format_options, reads_control_tokens=data.special_tokens == "control"
+        )
+    tokens = _prompt_tokens(described, prompt, row_format or ("chat" if tokenizer.chat_template else "text"))
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(tokens) + max_tokens
     if not 0 < len(tokens) < limit:
         raise Failure(Reason.BAD_DATA, f"PROMPT: it has {len(tokens)} tokens, and the model takes 1 to {limit - 1}.")
@@ -65,9 +84,11 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
         attention_mask=torch.ones_like(inputs),
         max_new_tokens=min(max_tokens, limit - len(tokens)),
         do_sample=False,
-        eos_token_id=transformers.GenerationConfig.from_pretrained(folder).eos_token_id,
+        eos_token_id=described.stop_tokens,
     )
-    return tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True).strip()
+    written = output[0, len(tokens) :].tolist()
+    # Other special tokens, such as those around reasoning or a call, are part of the answer.
+    return tokenizer.decode(written[:-1] if written[-1] in described.stop_tokens else written).strip()
 
 
 @torch.no_grad()
@@ -114,13 +135,16 @@ def read_prompt_row(prompt: str) -> Row | None:
     return None
 
 
-def _prompt_tokens(tokenizer: Any, prompt: str, row_format: Any) -> list[int]:
-    row = read_prompt_row(prompt)
+def _prompt_tokens(model: ModelDescription, prompt: str, row_format: Any) -> list[int]:
+    row, tokenizer = read_prompt_row(prompt), model.tokenizer
     if row_format == "chat":
-        if not (row and row.has("messages")):
-            row = Row({"messages": [{"role": "user", "content": prompt}]}, "PROMPT", Columns({}))
-        messages = [turn.message for turn in read_turns(row, row.value("messages"), "messages")]
-        return encode(tokenizer, [render(tokenizer, row, messages, read_tools(row), generation_prompt=True)])[0]
+        if row and row.has("prompt"):
+            row = replace(row, values=row.values | {"messages": as_turns(row.nested("prompt"), "user")})
+        if not (row and any(row.has(*columns) for columns in shapes_of("chat"))):
+            row = Row({"messages": as_turns(prompt, "user")}, "PROMPT", Columns({}))
+        if not (chat := read_chat(row)).messages:
+            raise row.error("it has no message.")
+        return ChatTokenizer(model).prompt(row, chat)
     if row_format == "alpaca":
         prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca")
     elif row and (row_format == "squad" or (row_format == "prompt-completion" and row.has("prompt"))):

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ import numpy as np
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
+from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.layout import check_model
 from trainmaster.planning.templates import check_prompt_learning
-from trainmaster_trainer.data.examples import IGNORED, Example
+from trainmaster_trainer.data.examples import IGNORED, Dataset, Example
+from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.startup.identity import find_identity
 from trainmaster_trainer.startup.tasks import TASKS
+from trainmaster_trainer.tools.data_statistics import length_statistics, overlap_warnings
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
@@ -27,20 +31,37 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
     check_model(spec, model.shape)
     task = TASKS[spec.task].rows(spec, model)
     identity.describe_second(spec, model)
-    found: Json = {"examples": [], "kept": 0, "truncated": 0, "dropped": 0}
+    found: Json = {
+        "examples": [],
+        "kept": 0,
+        "truncated": 0,
+        "dropped": 0,
+        "dropReasons": Counter(),
+        "unusedColumns": [],
+    }
+    found |= {"leftOut": {}, "warnings": ineffective_fields(spec)}
     with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
-        opened = []
-        for number, item in enumerate(item for item in identity.inputs if item.role == "train"):
+        opened: dict[str, list[tuple[str, Dataset]]] = {"train": [], "validation": []}
+        for number, item in enumerate(identity.inputs):
             (folder := Path(scratch, str(number))).mkdir()
             tally = task.prepare(item.entry, item.source, folder)
             if not (tally.kept or tally.drops):
                 raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: it holds no rows.")
-            found |= {name: found[name] + value for name, value in tally.counts.model_dump().items()}
-            opened += [(item, task.open(item.entry, item.source, folder))] if tally.kept else []
-        model = task.model_for(model, [dataset for _, dataset in opened], [])
-        for item, dataset in opened:
+            opened[item.role] += [(item.entry.source, task.open(item.entry, item.source, folder))] if tally.kept else []
+            found["warnings"] += item.warnings(tally, identity.inputs)
+            if item.role == "train":
+                found |= {name: found[name] + value for name, value in tally.counts.model_dump().items()}
+                found["dropReasons"].update({reason: each.count for reason, each in tally.drops.items()})
+                found["unusedColumns"] = list(dict.fromkeys(found["unusedColumns"] + tally.unused_columns))
+                found["leftOut"] |= item.left_out
+        train, validation = ([dataset for _, dataset in opened[role]] for role in ("train", "validation"))
+        model = task.model_for(model, train, validation) if train else model
+        for source, dataset in opened["train"]:
             examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
-            found["examples"] += [_shown(each, spec, model) | {"source": item.entry.source} for each in examples]
+            found["examples"] += [_shown(each, spec, model) | {"source": source} for each in examples]
+        found |= length_statistics(Joined(train), model.writes_text)
+        if not spec.kind.reads_documents:
+            found["warnings"] += overlap_warnings(spec, Joined(train), Joined(validation))
     return found
 
 

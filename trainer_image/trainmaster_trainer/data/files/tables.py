@@ -21,13 +21,24 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str]], int]) -> tuple[int, str]:
     """The first line that names the columns of a format, which also tells the delimiter.
 
     Failing that, the first of the widest lines, so that the error can list its columns.
     """
     candidates = [(number, delimiter) for number in range(len(head)) for delimiter in delimiters]
-    fitting = [(number, delimiter) for number, delimiter in candidates if is_header(_cells(head[number], delimiter))]
+
+    def fits(number: int, delimiter: str) -> bool:
+        """One known name is weak evidence: right below a row of the same table it is just a cell, such as `Text`."""
+        matched = is_header(_cells(head[number], delimiter))
+        if matched != 1 or number == 0:
+            return matched > 0
+        above, own = (
+            sum(bool(cell.strip()) for cell in _cells(head[each], delimiter)) for each in (number - 1, number)
+        )
+        return above < own or (own == number == 1)
+
+    fitting = [candidate for candidate in candidates if fits(*candidate)]
     if not fitting:
         filled = [number for number, line in enumerate(head) if line.strip()][:1]
         fitting = [(number, delimiter) for number, delimiter in candidates if number in filled]
@@ -36,7 +47,7 @@ def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str
 
 
 def read_table(
-    text: IO[str], name: str, delimiter: str | None, usual: str, is_header: Callable[[list[str]], bool]
+    text: IO[str], name: str, delimiter: str | None, usual: str, is_header: Callable[[list[str]], int]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     rest = bounded_lines(text, name)
     head = list(itertools.islice(rest, _LINES_SEARCHED))

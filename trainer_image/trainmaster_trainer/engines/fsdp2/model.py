@@ -68,8 +68,11 @@ class ShardedModel:
     def batching(self) -> Batching:
         plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length
         rank, size = world.rank // plan.tensor, plan.micro_batch_size
-        size *= self._inputs.spec.kind.examples_per_row if self.is_packed else 1  # padded passes count rows
-        return Batching(rank, plan.data_parallel, size, length, self.is_packed, pinned=world.on_gpu)
+        per_row = self._inputs.spec.kind.examples_per_row
+        size *= per_row if self.is_packed else 1  # padded passes count rows
+        return Batching(
+            rank, plan.data_parallel, size, length, self.is_packed, pinned=world.on_gpu, keeps_groups=per_row > 1
+        )
 
     def reshard(self) -> None:
         """A forward pass without a backward pass leaves the root's parameters gathered."""

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.data.rows import Row
+from trainmaster_trainer.data.chats import marks
 
 _SECONDS = 5  # of CPU time, for one rendering
 _BYTES = 1 << 30
+_RESERVED = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+_RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
 _USAGE = Path("/proc/self/statm")
 
 
@@ -44,31 +47,42 @@ def _limited() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def render(
-    tokenizer: Any, row: Row, messages: list[Json], tools: list[Json] | None, generation_prompt: bool = False
-) -> str:
+class TemplateRefusal(Exception):
+    """Its text completes "the chat template ..."."""
+
+
+def template_text(tokenizer: Any, has_tools: bool) -> str:
     if not tokenizer.chat_template:
         raise Failure(
             Reason.INVALID_SPEC,
             "spec.data.chatTemplate: the rows are chats, and this model's tokenizer has no chat template. "
             "Set one, or use the model's instruction-tuned form.",
         )
+    named = (
+        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
+    )
+    return (has_tools and named.get("tool_use")) or named.get("default") or next(iter(named.values()))
+
+
+def render(
+    template: str, messages: list[Json], tools: list[Json] | None, variables: Json, generation_prompt: bool
+) -> str:
+    """As `apply_chat_template` does, but a variable cannot be taken for one of that method's own options."""
+    if reserved := _RESERVED.intersection(variables):
+        raise TemplateRefusal(f"cannot be given the option {min(reserved)}")
     try:
         with _limited():
-            return tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=generation_prompt
+            (text,), _ = render_jinja_template(
+                [messages], tools, chat_template=template, add_generation_prompt=generation_prompt, **variables
             )
+        return marks.restored(text)
     except jinja2.TemplateSyntaxError as error:
         raise Failure(Reason.INVALID_SPEC, f"spec.data.chatTemplate: line {error.lineno}: {error.message}") from error
     except (_OutOfTime, MemoryError) as error:
         raise Failure(
             Reason.INVALID_SPEC,
-            f"spec.data.chatTemplate: it takes over {_SECONDS} s or 1 GiB for {row.origin}. Check its loops.",
+            f"spec.data.chatTemplate: it takes over {_SECONDS} s or 1 GiB for one chat. Check its loops.",
         ) from error
     except Exception as error:
-        cause = (
-            str(error)[:300] if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"[:300]
-        )
-        raise row.error(
-            f"the chat template refuses this conversation ({cause}). Mend it, or set data.chatTemplate."
-        ) from error
+        cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
+        raise TemplateRefusal(f"refuses this conversation ({cause[:300]})") from error

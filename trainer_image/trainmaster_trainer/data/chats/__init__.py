@@ -1,0 +1,1 @@
+"""Rows -> conversations -> the template's text, turn by turn -> tokens."""

@@ -1,0 +1,39 @@
+"""What `trainmaster preview` says of the data as a whole."""
+
+import numpy as np
+
+from trainmaster.api.base import Json
+from trainmaster.api.spec import Spec
+from trainmaster_trainer.data.examples import Dataset
+
+_MOST_SIZED = 100_000
+
+
+def length_statistics(dataset: Dataset, is_shifted: bool) -> Json:
+    """Of an even sample, if there are very many. `is_shifted`: an example's last token is a target only."""
+    indices = range(0, len(dataset), len(dataset) // _MOST_SIZED + 1)
+    sizes = [size for index in indices for size in dataset.size(index, 0)]
+    if not sizes:
+        return {}
+    lengths = np.array([size.tokens + is_shifted for size in sizes])
+    marks = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    return {
+        "lengths": {name: int(np.percentile(lengths, mark, method="nearest")) for name, mark in marks.items()},
+        "trainedShare": round(sum(size.targets for size in sizes) / int(lengths.sum()), 4),
+    }
+
+
+def _hashes(dataset: Dataset) -> np.ndarray:
+    groups = (dataset.group(index, 0) for index in range(len(dataset)))
+    return np.fromiter(
+        (hash(b"".join(each.tokens.tobytes() + each.targets.tobytes() for each in group)) for group in groups), np.int64
+    )
+
+
+def overlap_warnings(spec: Spec, train: Dataset, validation: Dataset) -> list[str]:
+    consequence = "so the validation loss will look better than it is"
+    if len(validation) and (count := int(np.isin(_hashes(validation), _hashes(train)).sum())):
+        return [f"data.validation: {count} of its {len(validation)} rows are also in data.train, {consequence}."]
+    if spec.data.validation_fraction and (count := len(train) - len(np.unique(_hashes(train)))):
+        return [f"data.train: {count} rows repeat others. A held-out row may be also in training, {consequence}."]
+    return []
