@@ -37,6 +37,7 @@ def _structural(schema: Json, definitions: Json, mention_defaults: bool) -> Json
         return nested(definitions[schema.pop("$ref").rpartition("/")[2]] | schema)
 
     schema.pop("title", None)
+    schema.pop("propertyNames", None)
     # Defaults are described, not stored: GitOps tools then find exactly what they applied.
     default = schema.pop("default", None)
     if mention_defaults and default not in (None, {}, []):
