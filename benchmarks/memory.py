@@ -27,6 +27,7 @@ class Case:
     parallelism: Json = field(default_factory=dict)
     precision: str = "bf16-mixed"
     compiled: bool = True
+    shared: bool = False
 
     def planner(self) -> Planner:
         layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1} | self.parallelism
@@ -43,6 +44,7 @@ class Case:
                 "activationCheckpointing": self.recomputation,
                 "precision": self.precision,
                 "compile": self.compiled,
+                "sharePrefixes": self.shared,
             },
         }
         settings["model"] |= {"init": "pretrained"} if self.task == "prompts" else {}
@@ -80,6 +82,7 @@ CASES = [
     Case("llama3-8b", "lora", 1, 4096, passes=1, compiled=False),
     Case("llama3-8b", "sft", 8, 4096, precision="fp8-mixed"),
     Case("llama3-8b", "sft", 8, 1024, micro=2, parallelism={"keepGathered": True}),
+    Case("llama3-8b", "lora", 1, 4096, passes=1, shared=True),
 ]
 
 
@@ -100,7 +103,8 @@ def compare(case: Case, peaks: one_rank.Peaks) -> Json:
     layout = "".join(f", {key} {value}" for key, value in case.parallelism.items() if key != "engine")
     row = {
         "Model": case.preset,
-        "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}",
+        "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}"
+        + ", shared prefixes" * case.shared,
         "Layout": f"{plan.engine} on {case.ranks}{layout}",
         "Passes": f"{case.passes} of {case.micro} x {case.length}",
         "Recomputed": case.recomputation,

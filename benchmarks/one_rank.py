@@ -5,15 +5,17 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
+from trainmaster.planning.sharing import keys_per_token
 from trainmaster_trainer.adapters.lora import LoraAdapter
 from trainmaster_trainer.adapters.prompts.adapter import PromptAdapter
-from trainmaster_trainer.data.examples import Draw
+from trainmaster_trainer.data.examples import IGNORED, Draw, Example, Group, GroupSize
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.engines.fsdp2 import model as fsdp2
@@ -44,15 +46,36 @@ def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
     new_group, objective = dist.new_group, TASKS[spec.task].objective(spec, model)
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
+        mock.patch.object(fsdp2, "obstacle_in_a_forest", lambda *_: None),
         mock.patch.object(dist, "new_group", lambda ranks=None, **_: new_group(ranks)),  # and so would gloo
         mock.patch("torch.empty_like", torch.zeros_like),
     ):
         return engine_for(plan, world)(EngineInputs(spec, plan, model, world, objective, adapter, None, None, print))
 
 
+@dataclass(frozen=True)
+class _UnderOnePrompt:
+    """Examples whose trees fill both a pass's tokens and its keys."""
+
+    length: int
+    keys_per_token: int
+
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return (self.group(index, epoch)[0].size,)
+
+    def group(self, index: int, epoch: int) -> Group:
+        own = self.length // (2 * (2 * self.keys_per_token - 1))
+        tokens = np.concatenate([np.zeros(self.length // 2 - own, np.int64), np.full(own, index + 1)])
+        return (Example(tokens, np.where(tokens > 0, tokens, IGNORED)),)
+
+
 def _draws(spec: Spec, step: int) -> list[Draw]:
     """As long as they may be, with every token a target. In fine-tuning no two steps have the same shapes."""
     model = describe_model(spec, None, None)
+    if spec.training.share_prefixes:
+        keys = keys_per_token(model.shape)
+        shared = _UnderOnePrompt(model.sequence_length - 2 * step, keys)
+        return [Draw(shared, index) for index in range(2 * keys * spec.training.global_batch_size)]
     if spec.kind.reads_documents:
         dataset = Pretraining(
             spec.model_copy(update={"data": spec.data.model_copy(update={"mock": True})}), model

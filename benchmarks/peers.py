@@ -1,5 +1,6 @@
 """What users would pick instead, each clipping its gradients and checking its loss. Each runs in a new process."""
 
+import copy
 import math
 import resource
 import tempfile
@@ -14,6 +15,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks.common import read_rows
+from benchmarks.squad_rows import squad_prompt
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
 from trainmaster.planning.presets import PRESETS
@@ -80,17 +82,14 @@ def plain_loop(spec: Spec, micro_batch: int, liger: bool = False, recompute: boo
     return _speed(marks)
 
 
-def sft_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
+def trl_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
     import datasets
     import trl
 
-    rows: list[Json] = [
-        {
-            "prompt": f"Context: {row['context']} Question: {row['question']} Answer:",
-            "completion": f" {row['answers']['text'][0]}",
-        }
-        for row in read_rows(Path(spec.data.train[0].source))
-    ]
+    rows = read_rows(Path(spec.data.train[0].source))
+    if "context" in rows[0]:
+        rows = [{"prompt": squad_prompt(row), "completion": f" {row['answers']['text'][0]}"} for row in rows]
+    configure, trainer = (trl.DPOConfig, trl.DPOTrainer) if "chosen" in rows[0] else (trl.SFTConfig, trl.SFTTrainer)
     marks = []
 
     class Clock(transformers.TrainerCallback):
@@ -104,8 +103,9 @@ def sft_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         (spec.model.tokenizer or spec.model.source).removeprefix("hf://")
     )
+    tokenizer.chat_template = spec.data.chat_template or tokenizer.chat_template
     with tempfile.TemporaryDirectory() as folder:
-        config = trl.SFTConfig(
+        config = configure(
             folder,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=max(1, spec.training.global_batch_size // micro_batch),
@@ -120,5 +120,8 @@ def sft_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
             **settings,
         )
         examples = datasets.Dataset.from_list(rows)
-        trl.SFTTrainer(model, config, train_dataset=examples, processing_class=tokenizer, callbacks=[Clock()]).train()
+        reference = {"ref_model": copy.deepcopy(model)} if "chosen" in rows[0] else {}
+        trainer(
+            model, args=config, train_dataset=examples, processing_class=tokenizer, callbacks=[Clock()], **reference
+        ).train()
     return _speed(marks)

@@ -15,7 +15,7 @@ import torch
 import typer
 
 from benchmarks.common import print_table, train
-from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, plain_loop, sft_trainer
+from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, plain_loop, trl_trainer
 from tests.null_gpu.cards import is_active
 from tests.support.jobs import merged
 from trainmaster.api.base import Json
@@ -69,24 +69,12 @@ def contests(squad: Path, text: Path | None, tokenizer: str) -> Iterator[tuple[s
     lean = {"gradient_checkpointing": False, "use_liger_kernel": ON_GPU}
     tries = micro_batches(16, 64, **lean)
     tries += micro_batches(64, padding_free=True, attention="flash_attention_2", **lean) if ON_GPU else []
-    defaults: Peer = ("TRL, defaults", sft_trainer, micro_batches(8))
+    defaults: Peer = ("TRL, defaults", trl_trainer, micro_batches(8))
     sft = workload("llama3.2-1b", 1024, 64, model={"tokenizer": tokenizer}, **rows)
-    yield "sft", {"Trainmaster": sft}, [defaults, ("TRL, best", sft_trainer, tries)]
+    yield "sft", {"Trainmaster": sft}, [defaults, ("TRL, best", trl_trainer, tries)]
 
     gpt = workload("gpt-124m", 1024, 512, dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))
     yield "gpt", {f"Trainmaster, {name}": gpt | {"parallelism": {"engine": name}} for name in ("fsdp2", "megatron")}, []
-
-    if not ON_GPU:  # examples/smollm2-squad.yaml on one node, with fewer steps
-        small = rows | {"model": {"source": "hf://HuggingFaceTB/SmolLM2-135M"}, "checkpoints": {"enabled": False}}
-        small = merged(
-            {}, small | {"training": {"maxSteps": 6, "globalBatchSize": 8, "sequenceLength": 512, "seed": 1}}
-        )
-        tries = [{"micro_batch": size} | lean for size in (1, 2)]
-        yield (
-            "smollm2",
-            {"Trainmaster": small},
-            [("TRL, defaults", sft_trainer, [{"micro_batch": 8}]), ("TRL, best", sft_trainer, tries)],
-        )
 
 
 def product(spec: Json) -> tuple[Speed, Json]:
@@ -109,7 +97,7 @@ def in_a_new_process(peer: Callable[..., Speed], spec: Spec, settings: Json) -> 
 
 def main(
     squad: Annotated[Path, typer.Argument(help="SQuAD rows as JSON Lines.")],
-    only: Annotated[list[str] | None, typer.Option(help="pretrain, lora, sft, gpt or smollm2.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="pretrain, lora, sft or gpt.")] = None,
     text: Annotated[Path | None, typer.Option(help="Pre-train on this for 200 steps, to compare FP8's loss.")] = None,
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = TOKENIZER,
 ) -> None:
@@ -140,7 +128,7 @@ def main(
         # All do the same arithmetic for each real token.
         mfu_per_rate = progress.get("mfu", 0) / progress["tokensPerSecond"]
         for label, speed, settings in results:
-            row = {"Workload": name if ON_GPU or name == "smollm2" else f"{name}, toy size", "Trainer": label}
+            row = {"Workload": name if ON_GPU else f"{name}, toy size", "Trainer": label}
             row |= {"Tokens/s": f"{speed.tokens_per_second:,.0f}"}
             row |= {"MFU": f"{mfu_per_rate * speed.tokens_per_second:.0%}"} if mfu_per_rate else {}
             table.append(row | {"Peak memory": f"{speed.peak_bytes / 2**30:.1f} GiB", "Settings": settings})

@@ -728,7 +728,7 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: 'Examples per forward pass on one rank; with packing, room for this many full-length examples. It changes memory and speed, never the result. Default: planned.'
+                    description: 'Examples per forward pass on one rank; with packing, tokens for this many full-length ones. It changes memory and speed, never the result. Default: planned.'
                   sequenceLength:
                     maximum: 16777216
                     minimum: 2
@@ -766,6 +766,9 @@ spec:
                   packing:
                     type: boolean
                     description: 'Concatenate examples in place of padding them. Default: on, where the model allows it.'
+                  sharePrefixes:
+                    type: boolean
+                    description: 'Compute once the tokens that examples begin with in common. Default: on, where it is exact.'
                   compile:
                     type: boolean
                     description: 'Compile each block; on Megatron, its fused operations. Default: on with GPUs, off on CPU.'
@@ -1211,10 +1214,15 @@ spec:
                   compiled:
                     type: boolean
                     description: Whether the model is compiled.
+                  sharePrefixes:
+                    type: boolean
+                    description: Whether tokens that examples share are computed once.
+                  whyNotShared:
+                    maxLength: 600
+                    type: string
+                    description: If they are not, the reason.
                   variables:
                     maxProperties: 8
-                    propertyNames:
-                      maxLength: 64
                     type: object
                     description: Environment variables that this layout needs. The job's own env overrides them.
                     additionalProperties:
@@ -1353,8 +1361,6 @@ spec:
                     description: The finished model's loss on data.testFraction.
                   metrics:
                     maxProperties: 32
-                    propertyNames:
-                      maxLength: 64
                     type: object
                     description: The latest of the task's other metrics, by their names in metrics.jsonl.
                     additionalProperties:
@@ -1363,6 +1369,9 @@ spec:
                     minimum: 0
                     type: integer
                     description: Real tokens, over all ranks and recent steps.
+                  sharedTokens:
+                    type: number
+                    description: The share of those that needed no computing of their own.
                   mfu:
                     type: number
                     description: The model's FLOP/s as a share of the GPUs' bf16 peak.

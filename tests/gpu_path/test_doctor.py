@@ -33,7 +33,7 @@ def test_every_trial_runs_and_a_gpu_that_computes_nothing_fails_each():
     code, checks = doctor(card("a100-80gb", 2))
     assert (code, checks["cards"]["status"], checks["FP8"]["status"]) == (1, "ok", "skipped")
     assert "The sum was wrong" in checks["NCCL"]["found"]
-    for name in ("plain path", "packing", "compilation", "save and resume", "Megatron", "all GPUs"):
+    for name in ("plain path", "packing", "shared prefixes", "compilation", "save and resume", "Megatron", "all GPUs"):
         assert (checks[name]["status"], checks[name].get("figures", {}).get("lossError")) == ("failed", 1.0), checks[
             name
         ]

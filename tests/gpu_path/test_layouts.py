@@ -5,8 +5,10 @@ import random
 import pytest
 
 from tests.gpu_path.checks import assert_steady
-from tests.support.jobs import job, merged, prompt_learning
+from tests.null_gpu.observation import growth_in_steps
+from tests.support.jobs import job, merged, prompt_learning, write_rows
 from tests.support.training import CLASSIFY, DISTILL, PREFERENCE, pretraining
+from tests.support.trees import tree_rows
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
@@ -96,3 +98,11 @@ def test_the_layouts_that_the_planner_chooses_run(on_gpus, settings):
     seen = on_gpus(**merged(merged(SCHEDULE, settings), {"training": {"maxSteps": 6}}))
     assert not seen.result.report.warnings
     assert_steady(seen.ranks, seen.result.report.plan, LAYERS)
+
+
+def test_passes_of_different_trees_need_no_new_graph_and_no_wait(on_gpus, tmp_path):
+    rows = {"data": {"train": [{"source": write_rows(tmp_path / "trees.jsonl", tree_rows(60))}]}}
+    seen = on_gpus(**merged(SCHEDULE, case(settings=rows, maxSteps=12, sequenceLength=64, microBatchSize=2)))
+    assert_steady(seen.ranks, seen.result.report.plan, LAYERS)
+    assert set(growth_in_steps(seen.ranks[0], "graphs")) == {0}
+    assert len(set(seen.result.column("computedTokens")) - set(seen.result.column("tokens"))) > 4

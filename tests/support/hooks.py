@@ -175,3 +175,47 @@ def forbid_reading(ending):
         return original(self, method, *arguments, **options)
 
     s3fs.S3FileSystem._call_s3 = call
+
+
+def time_reference_scores(file):
+    """Writes the seconds of each pass of a frozen model that scores rows. Loading it is not counted."""
+    import torch
+
+    from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
+
+    original = ShardedFrozenModel.passes
+
+    def passes(model, draws):
+        started = time.perf_counter()
+        yield from original(model, draws)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        with open(file, "a") as seconds:
+            print(time.perf_counter() - started, file=seconds)
+
+    ShardedFrozenModel.passes = passes
+
+
+def save_gradients(loop, file):
+    """For instead_of_training: the loss and the whole gradients of each step's examples, at the first weights."""
+    import torch
+
+    engine, found = loop.engine, []
+    for name, parameter in engine._trained.items():
+        if "lora_B" in name:  # or the other matrix would have no gradient
+            parameter.detach().to_local().fill_(0.01)
+    engine._update = lambda *_: found.append(
+        {name: value.grad.full_tensor() for name, value in engine._trained.items()}
+    )
+    for step in range(1, loop.corpus.max_steps + 1):
+        loss = engine.step(loop._rank_batch(step), 0, 0).loss
+        found[-1]["loss"] = torch.tensor(loss)
+    if loop.world.is_leader:
+        torch.save(found, file)
+
+
+def forget_ancestors():
+    """As in a model that mixes tokens outside its attention."""
+    from trainmaster_trainer.engines.attention import Pack
+
+    Pack.as_forest = lambda pack, *_: pack

@@ -20,7 +20,7 @@ def save_logits(loop, tokens, file):
     from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 
     example, loop.engine.objective.loss = Example(np.array(tokens), np.array(tokens)), loss
-    loop.engine.evaluate(RankBatch([collate([(example,)], loop.engine.batching.packed)], []))
+    loop.engine.evaluate(RankBatch([collate([(example,)], loop.engine.batching.packed)], [], None))
 
 
 def save_training_state(loop, file):

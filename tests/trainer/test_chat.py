@@ -82,6 +82,7 @@ def test_there_is_exactly_one_bos(chat, instruct, tmp_path):
 
 def test_a_template_that_renders_the_last_turn_differently(chat):
     template = CHATML.replace("{{ m.content }}", "{{ '<think></think> ' if loop.last }}{{ m.content | trim }}")
+    template += "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     first, second = chat(OPENAI, template).pairs
     assert (first[1], second[1]) == (f"<think></think> yes{STOP}", f"<think></think> Yes é.{STOP}")
     assert f"assistant\nyes{STOP}" in second[0]

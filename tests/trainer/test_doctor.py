@@ -44,7 +44,7 @@ def test_a_trial_passes_in_bf16_and_fails_if_one_gradient_is_a_tenth_off(tmp_pat
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("name", ["save and resume", "Megatron", "compilation"])
+@pytest.mark.parametrize("name", ["shared prefixes", "save and resume", "Megatron", "compilation"])
 def test_the_other_trials_pass_on_a_cpu(tmp_path, name):
     trial = next(trial for trial in trials(1, False) if trial.name == name)
     # On a CPU attention lies outside the graphs, which a recomputed block does not allow.

@@ -87,7 +87,7 @@ def test_a_stated_reference_is_the_one_that_rewards_are_measured_against(train, 
     result = train(preference={"reference": {"source": "pvc://data/gemma2"}}, **PREFERENCE)
     (model, tokenizer), (other, _) = reference.load(data / "llama"), reference.load(data / "gemma2")
     scores = [
-        [[score for score, _ in sides(each, tokenizer, row)] for row in read_rows(data / "pairs.jsonl")]
+        [[score.item() for score, _ in sides(each, tokenizer, row)] for row in read_rows(data / "pairs.jsonl")]
         for each in (model, other)
     ]
     ratios = torch.tensor(scores[0]) - torch.tensor(scores[1])

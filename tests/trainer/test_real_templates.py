@@ -93,7 +93,7 @@ def why_the_twin_differs(name, messages, tools, ours, stops):
     except Exception:
         return "the twin cannot take this spelling of the chat"
     asked = max(text.rfind(word) for word in words(messages, "Ask|Found") - {"Oslo", "Lima"})
-    (prompt, written), spans = ours[-1], [span for span in spans if span[0] > asked]
+    (prompt, written), spans = ours[-1], [span for span in spans if asked < span[0] < span[1]]
     marked = "".join(text[slice(*span)] for span in spans)
     if marked == written:
         return None

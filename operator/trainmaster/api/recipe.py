@@ -29,7 +29,7 @@ class Training(Section):
     )
     micro_batch_size: BatchSize | None = Field(
         None,
-        description="Examples per forward pass on one rank; with packing, room for this many full-length examples. "
+        description="Examples per forward pass on one rank; with packing, tokens for this many full-length ones. "
         "It changes memory and speed, never the result. Default: planned.",
     )
     sequence_length: int | None = Field(
@@ -47,6 +47,9 @@ class Training(Section):
     )
     packing: bool | None = Field(
         None, description="Concatenate examples in place of padding them. Default: on, where the model allows it."
+    )
+    share_prefixes: bool | None = Field(
+        None, description="Compute once the tokens that examples begin with in common. Default: on, where it is exact."
     )
     compile: bool | None = Field(
         None, description="Compile each block; on Megatron, its fused operations. Default: on with GPUs, off on CPU."

@@ -59,6 +59,8 @@ class Plan(Record):
     precision: Word = Field(description="Number format.")
     activation_checkpointing: Word = Field(description="What is recomputed in the backward pass.")
     compiled: bool | None = Field(None, description="Whether the model is compiled.")
+    share_prefixes: bool | None = Field(None, description="Whether tokens that examples share are computed once.")
+    why_not_shared: ShortText | None = Field(None, description="If they are not, the reason.")
     variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
         None, description="Environment variables that this layout needs. The job's own env overrides them."
     )
@@ -90,6 +92,7 @@ class Progress(Record):
         None, description="The latest of the task's other metrics, by their names in metrics.jsonl."
     )
     tokens_per_second: Count | None = Field(None, description="Real tokens, over all ranks and recent steps.")
+    shared_tokens: float | None = Field(None, description="The share of those that needed no computing of their own.")
     mfu: float | None = Field(None, description="The model's FLOP/s as a share of the GPUs' bf16 peak.")
     step_seconds: float | None = Field(None, description="Mean time of the recent steps.")
     data_wait_seconds: float | None = Field(None, description="The part of that time that rank 0 waited for data.")

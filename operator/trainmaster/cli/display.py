@@ -18,6 +18,8 @@ def figures(status: Status) -> str:
         parts.append(f"loss {progress.loss:.4f}")
     if progress.tokens_per_second is not None:
         parts.append(f"{progress.tokens_per_second:,} tokens/s")
+    if progress.shared_tokens and progress.shared_tokens >= 0.05:
+        parts.append(f"{progress.shared_tokens:.0%} shared")
     if progress.eta:
         parts.append(f"ETA {progress.eta}")
     return "  ".join(parts)

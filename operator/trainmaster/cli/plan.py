@@ -45,6 +45,7 @@ def _layout(plan: Plan) -> str:
 def _show(planner: Planner, plan: Plan) -> None:
     spec = planner.spec
     typer.echo(f"Layout       {_layout(plan)}\n             {plan.why}")
+    typer.echo(f"Prefixes     {'computed once' if plan.share_prefixes else f'not shared: {plan.why_not_shared}'}")
     if not plan.memory_bytes:
         return
     typer.echo(f"Model        {plan.parameters:,} parameters, of which {plan.trained_parameters:,} are trained")

@@ -99,6 +99,10 @@ def _summary(found: Json) -> Iterator[str]:
     if lengths := found.get("lengths"):
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
         yield f"Tokens in an example: {spread}. {found['trainedShare']:.1%} of them are trained on."
+    if "sharedTokens" in found:
+        yield f"{found['sharedTokens']:.1%} of a step's tokens are in shared prefixes, and are not computed again."
+    if "whyNotShared" in found:
+        yield f"Shared prefixes are computed for each example: {found['whyNotShared']}."
     if found["unusedColumns"]:
         yield f"Unused columns: {', '.join(found['unusedColumns'])}"
     yield from (f"Left out: {name} ({reason})" for name, reason in list(found["leftOut"].items())[:50])

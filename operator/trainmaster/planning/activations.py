@@ -24,6 +24,7 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
             shared += 3 * ffn
         if keeps_inputs and (megatron or not spec.kind.reads_documents):  # attention's output, laid out anew
             shared += queries
+    shared += 0 if megatron else 2 * shape.key_width * (work.gathered_keys - 1)
     mask = 1 / work.number_bytes if spec.resources.gpu else 1
     if shape.has_dropout and keeps_inputs:
         whole += 2 * hidden * mask

@@ -17,6 +17,7 @@ from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
 from trainmaster.planning.search import RECOMPUTATIONS, fastest_first, leanest_choice, plain_choice, working_layouts
 from trainmaster.planning.shapes import Shape, check_limits, expected_shape
+from trainmaster.planning.sharing import obstacle_to_sharing
 from trainmaster.planning.speed import step_seconds
 from trainmaster.planning.templates import check_prompt_learning
 from trainmaster.planning.workload import Choice, Workload
@@ -126,6 +127,8 @@ class Planner:
             self._with_estimates(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
         )
         verdict.warnings.extend(ineffective_fields(spec))
+        if spec.training.share_prefixes and verdict.plan.why_not_shared:
+            verdict.warnings.append(f"spec.training.sharePrefixes has no effect: {verdict.plan.why_not_shared}.")
         if steps_down:
             verdict.plan.steps_down = steps_down
             verdict.warnings.append(f"Ran out of GPU memory, and stepped down to {_passes(choice)}.")
@@ -161,7 +164,7 @@ class Planner:
         return self.spec.resources.gpu is not None and reserved_bytes(work, choice) > _RESERVABLE * capacity
 
     def _plan(self, choice: Choice, why: str) -> Plan:
-        resources = self.spec.resources
+        resources, obstacle = self.spec.resources, obstacle_to_sharing(self.spec, self.shape, choice.layout.engine)
         return Plan(
             **asdict(choice.layout),
             gpus=resources.ranks if resources.gpu else 0,
@@ -170,6 +173,8 @@ class Planner:
             micro_batch_size=choice.micro_batch_size,
             precision=self._precision,
             activation_checkpointing=choice.recomputation,
+            share_prefixes=obstacle is None,
+            why_not_shared=obstacle,
             compiled=self.spec.compiles,
             variables=(layout_variables(choice.layout, self.hardware.card) or None) if resources.gpu else None,
             why=why,

@@ -8,6 +8,7 @@ from trainmaster.api.recipe import Precision, Recomputation
 from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import Layout
 from trainmaster.planning.shapes import Shape
+from trainmaster.planning.sharing import keys_per_token, obstacle_to_sharing
 
 _MASKED_SHARE = 0.15
 
@@ -69,6 +70,11 @@ class Workload:
         if not self.spec.freezes_model:
             return self.shape.parameters
         return self.shape.layers * self.block_adapter + self.prompt_parameters
+
+    @cached_property
+    def gathered_keys(self) -> int:
+        """On FSDP2, the most keys that a pass holds for each token that it computes."""
+        return 1 if obstacle_to_sharing(self.spec, self.shape, "fsdp2") else keys_per_token(self.shape)
 
     def data_parallel(self, layout: Layout) -> int:
         return self.spec.resources.ranks // layout.model_ranks

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainmaster_trainer.data.examples import IGNORED, Example, Group
+from trainmaster_trainer.data.trees import Forest
 
 # A rank with nothing to do must still join every collective.
 _FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED))
@@ -26,6 +27,13 @@ class MicroBatch:
     token_types: torch.Tensor
     label_places: torch.Tensor  # of the examples that have a label
     labels: torch.Tensor
+    # In a forest, `lengths` are the branches' own, and each branch attends to the tokens at its run of `key_places`.
+    key_places: torch.Tensor | None = None
+    key_lengths: tuple[int, ...] = ()
+
+    @property
+    def is_forest(self) -> bool:
+        return self.key_places is not None
 
     def _changed(self, change: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         tensors = {field.name: value for field in fields(self) if torch.is_tensor(value := getattr(self, field.name))}
@@ -66,4 +74,27 @@ def collate(groups: Sequence[Group], packed: bool) -> MicroBatch:
         token_types=lay_out(types, 0),
         label_places=torch.tensor([start + each.label_place for start, each in labelled], dtype=torch.int64),
         labels=torch.tensor([each.label for _, each in labelled], dtype=torch.int64),
+    )
+
+
+def collate_forest(groups: Sequence[Group]) -> MicroBatch:
+    """One row in which each shared token is there once. Several targets may then have the same place."""
+    examples = [example for group in groups for example in group] or [_FILLER]
+    forest = Forest.of([example.tokens for example in examples])
+    placed = list(zip(examples, forest.paths, strict=True))
+    labelled = [(each, path) for each, path in placed if each.label is not None]
+    tokens = torch.from_numpy(forest.tokens)[None]
+    return MicroBatch(
+        groups=groups,
+        tokens=tokens,
+        positions=torch.from_numpy(forest.positions)[None],
+        lengths=tuple(forest.lengths),
+        packed=True,
+        target_places=torch.from_numpy(np.concatenate([path[each.targets != IGNORED] for each, path in placed])),
+        targets=torch.from_numpy(np.concatenate([each.targets[each.targets != IGNORED] for each in examples])),
+        token_types=torch.zeros_like(tokens),
+        label_places=torch.tensor([path[each.label_place] for each, path in labelled], dtype=torch.int64),
+        labels=torch.tensor([each.label for each, _ in labelled], dtype=torch.int64),
+        key_places=torch.from_numpy(np.concatenate(forest.branches)),
+        key_lengths=tuple(map(len, forest.branches)),
     )

@@ -3,10 +3,20 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainmaster_trainer.data.balancing import assign_packed, assign_padded
-from trainmaster_trainer.data.batches import MicroBatch, collate
-from trainmaster_trainer.data.examples import Draw, GroupSize
+from trainmaster_trainer.data.batches import MicroBatch, collate, collate_forest
+from trainmaster_trainer.data.examples import Draw, Group, GroupSize
+from trainmaster_trainer.data.tree_balancing import assign_trees
+from trainmaster_trainer.data.trees import sorted_with_overlaps
+
+
+class Work(NamedTuple):
+    """What all ranks compute in a step."""
+
+    tokens: int
+    squares: int  # twice the pairs of a query and a key that causal attention scores
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class RankBatch:
 
     micro_batches: list[MicroBatch]
     sizes: list[GroupSize]  # of the whole step
+    computed: Work
 
     @property
     def lengths(self) -> list[int]:
@@ -33,6 +44,10 @@ class Batching:
     pass_multiple: int = 1
     pinned: bool = False
     keeps_groups: bool = False
+    keys_per_token: int = 0  # 0 if prefixes are not shared
+
+    def collate(self, groups: Sequence[Group]) -> MicroBatch:
+        return collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
 
     def rank_batch(self, draws: Sequence[Draw]) -> RankBatch:
         sizes = [draw.size() for draw in draws]
@@ -42,9 +57,26 @@ class Batching:
             for number, group in enumerate(sizes)
             for part in ([slice(None)] if self.keeps_groups else (slice(each, each + 1) for each in range(len(group))))
         ]
-        lengths = [sum(size.tokens for size in sizes[number][part]) for number, part in units]
-        assign, room = (assign_packed, self.sequence_length) if self.packed else (assign_padded, 1)
-        passes = assign(lengths, self.data_size, room * self.micro_batch_size, self.pass_multiple)[self.data_rank]
-        group = functools.cache(lambda number: draws[number].group())
-        batches = [collate([group(units[each][0])[units[each][1]] for each in own], self.packed) for own in passes]
-        return RankBatch([batch.pinned() for batch in batches] if self.pinned else batches, sizes)
+        built = functools.cache(lambda number: draws[number].group())
+
+        def unit(index: int) -> Group:
+            return built(units[index][0])[units[index][1]]
+
+        work = _plain_work([size.tokens for group in sizes for size in group])
+        capacity = (self.sequence_length if self.packed else 1) * self.micro_batch_size
+        if self.keys_per_token:
+            tokens = [[example.tokens for example in unit(index)] for index in range(len(units))]
+            passes = assign_trees(tokens, self.data_size, capacity, self.keys_per_token * capacity)
+            packs = ([each for index in pack for each in tokens[index]] for own in passes for pack in own)
+            saved = _plain_work([overlap for pack in packs for overlap in sorted_with_overlaps(pack)[1]])
+            work = Work(work.tokens - saved.tokens, work.squares - saved.squares)
+        else:
+            lengths = [sum(size.tokens for size in sizes[number][part]) for number, part in units]
+            assign = assign_packed if self.packed else assign_padded
+            passes = assign(lengths, self.data_size, capacity, self.pass_multiple)
+        batches = [self.collate(list(map(unit, pack))) for pack in passes[self.data_rank]]
+        return RankBatch([batch.pinned() for batch in batches] if self.pinned else batches, sizes, work)
+
+
+def _plain_work(lengths: list[int]) -> Work:
+    return Work(sum(lengths), sum(length * length for length in lengths))

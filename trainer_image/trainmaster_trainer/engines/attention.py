@@ -5,7 +5,7 @@ cache is on or a mask is passed. Here the boundaries are handed in, and no mask 
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 PACKED_ATTENTION = "trainmaster_packed"
+_ALIGNED_AT_THE_END = 2  # CausalVariant.LOWER_RIGHT
 # Kernels that take the boundaries of a pack. The memory-efficient one is slower, but runs in fp32 and on a T4.
 VarlenKernel = Literal["flash", "efficient"]
 
@@ -31,6 +32,7 @@ class Pack:
     kernel: VarlenKernel | None
     boundaries: torch.Tensor
     longest: torch.Tensor  # empty. Its first size is the value: a compiled block would specialize on a number
+    keys: "GatheredKeys | None" = None
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], limit: int, device: torch.device, kernel: VarlenKernel | None) -> "Pack":
@@ -38,13 +40,35 @@ class Pack:
         longest = torch.empty(max(2, *lengths), 0, device=device)
         return cls(lengths, limit, all(length == limit for length in lengths), kernel, ends, longest)
 
+    def as_forest(self, key_lengths: tuple[int, ...], key_places: torch.Tensor) -> "Pack":
+        runs = Pack.of(key_lengths, self.limit, key_places.device, self.kernel)
+        return replace(self, is_even=False, keys=GatheredKeys(key_lengths, key_places, runs.boundaries, runs.longest))
+
+
+@dataclass(frozen=True)
+class GatheredKeys:
+    """Each branch of a forest gets its ancestors' keys followed by its own. Its causal mask is aligned at the end."""
+
+    lengths: tuple[int, ...]
+    places: torch.Tensor
+    boundaries: torch.Tensor
+    longest: torch.Tensor
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In fp32, because the gradients of all the branches that share a key are added up in that format."""
+        return tensor.transpose(1, 2).float().index_select(1, self.places).to(tensor.dtype).transpose(1, 2)
+
 
 def _dense(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, causal: bool, window: int | None, **options: Any
 ) -> torch.Tensor:
-    length, mask = query.shape[2], None
-    if window and length > window:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    length, earlier, mask = key.shape[2], key.shape[2] - query.shape[2], None
+    has_window = window and length > window
+    if 0 < 4 * earlier < length and not has_window:  # the causal kernel skips half the scores, and a mask none
+        return _dense(F.pad(query, (0, 0, earlier, 0)), key, value, causal, None, **options)[:, earlier:]
+    if earlier or has_window:
+        mask = torch.ones(length - earlier, length, dtype=torch.bool, device=query.device).tril(earlier)
+        mask = mask.triu(earlier + 1 - window) if window else mask
     if query.is_cuda and (mask is not None or varlen_kernel(query.device, query.dtype) != "flash"):
         # Only the flash kernels take grouped keys; the fallback would hold the whole score matrix.
         key, value = _ungrouped(query, key, value)
@@ -64,7 +88,8 @@ def _ungrouped(query: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor
 def _one_by_one(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, *shape: Any, **options: Any
 ) -> torch.Tensor:
-    parts = zip(*(tensor.split(list(pack.lengths), dim=2) for tensor in (query, key, value)), strict=True)
+    keys, values = (tensor.split(list((pack.keys or pack).lengths), dim=2) for tensor in (key, value))
+    parts = zip(query.split(list(pack.lengths), dim=2), keys, values, strict=True)
     return torch.cat([_dense(*part, *shape, **options) for part in parts], dim=1)
 
 
@@ -86,8 +111,10 @@ def attend(
         rows = [tensor[0].unflatten(1, (-1, pack.limit)).transpose(0, 1) for tensor in (query, key, value)]
         return _dense(rows[0], rows[1], rows[2], causal, window, **options).flatten(0, 1)[None]
     window = window if window and window < pack.limit else None
-    head_size, longest = query.shape[-1], pack.longest.shape[0]
-    sizes = (pack.boundaries, pack.boundaries, longest, longest)
+    if pack.keys is not None:
+        key, value = pack.keys.gather(key), pack.keys.gather(value)
+    head_size, keys = query.shape[-1], pack if pack.keys is None else pack.keys
+    sizes = (pack.boundaries, keys.boundaries, pack.longest.shape[0], keys.longest.shape[0])
     fits = head_size == value.shape[-1] and head_size % 8 == 0
     if pack.kernel == "flash" and fits and head_size <= 256:
         # torch's varlen_attn calls this too, but has no dropout, takes grouped keys only in later releases, and may
@@ -101,7 +128,8 @@ def attend(
         # Its gradients are contiguous, and the compiler expects them laid out as the inputs were.
         tokens_first = (tensor.transpose(1, 2).contiguous() for tensor in (query, *_ungrouped(query, key, value)))
         efficient = torch.ops.aten._efficient_attention_forward
-        return efficient(*tokens_first, None, *sizes, 0.0, int(causal), True, scale=scale)[0]
+        mask = int(causal) if pack.keys is None else _ALIGNED_AT_THE_END  # flash's mask always is
+        return efficient(*tokens_first, None, *sizes, 0.0, mask, True, scale=scale)[0]
     return _one_by_one(query, key, value, pack, causal, window, **options)
 
 

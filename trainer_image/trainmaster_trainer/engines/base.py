@@ -28,7 +28,7 @@ COMPUTE_DTYPES = {
 @dataclass(frozen=True)
 class EngineInputs:
     spec: Spec
-    plan: Plan
+    plan: Plan  # an engine corrects what trying the model shows to be wrong
     model: ModelDescription
     world: World
     objective: Objective

@@ -122,6 +122,7 @@ class Run:
         if compile_cache:
             compile_cache.restore()
         engine = self._engine(plan, corpus, output, saved.folder if saved else None)
+        launch["plan"] = plan.to_json()
         if saved:
             reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
         rewind = partial(rewind_log, output, state.step, exported, reporter.warn)

@@ -1,12 +1,21 @@
 """What `trainmaster preview` says of the data as a whole."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from trainmaster.api.base import Json
+from trainmaster.api.reasons import Failure
 from trainmaster.api.spec import Spec
+from trainmaster.planning.plan import Planner
+from trainmaster.planning.sharing import keys_per_token
+from trainmaster_trainer.data.batching import Batching
 from trainmaster_trainer.data.examples import Dataset
+from trainmaster_trainer.data.order import Shuffled
+from trainmaster_trainer.models.description import ModelDescription
 
 _MOST_SIZED = 100_000
+_STEPS = 8
 
 
 def length_statistics(dataset: Dataset, is_shifted: bool) -> Json:
@@ -37,3 +46,20 @@ def overlap_warnings(spec: Spec, train: Dataset, validation: Dataset) -> list[st
     if spec.data.validation_fraction and (count := len(train) - len(np.unique(_hashes(train)))):
         return [f"data.train: {count} rows repeat others. A held-out row may be also in training, {consequence}."]
     return []
+
+
+def sharing(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
+    """Over a few shuffled steps, batched as the spec alone would plan them."""
+    try:
+        plan = replace(Planner.of(spec), shape=model.shape).verdict().plan
+    except Failure:
+        return {}  # `trainmaster plan` says why
+    if not (plan.share_prefixes and len(train)):
+        return {"whyNotShared": plan.why_not_shared} if plan.why_not_shared else {}
+    per_row, size = spec.kind.examples_per_row, min(spec.training.global_batch_size, len(train))
+    batching = Batching(0, plan.data_parallel, plan.micro_batch_size * per_row, model.sequence_length, True)
+    batching = replace(batching, keeps_groups=per_row > 1, keys_per_token=keys_per_token(model.shape))
+    draws = Shuffled(train, spec.training.seed).draw
+    steps = [batching.rank_batch([draws(step * size + each) for each in range(size)]) for step in range(_STEPS)]
+    computed, tokens = sum(step.computed.tokens for step in steps), sum(sum(step.lengths) for step in steps)
+    return {"sharedTokens": round(1 - computed / tokens, 3)}

@@ -19,7 +19,7 @@ from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.startup.identity import find_identity
 from trainmaster_trainer.startup.tasks import TASKS
-from trainmaster_trainer.tools.data_statistics import length_statistics, overlap_warnings
+from trainmaster_trainer.tools.data_statistics import length_statistics, overlap_warnings, sharing
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
@@ -59,7 +59,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
         for source, dataset in opened["train"]:
             examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
             found["examples"] += [_shown(each, spec, model) | {"source": source} for each in examples]
-        found |= length_statistics(Joined(train), model.writes_text)
+        found |= length_statistics(Joined(train), model.writes_text) | sharing(spec, model, Joined(train))
         if not spec.kind.reads_documents:
             found["warnings"] += overlap_warnings(spec, Joined(train), Joined(validation))
     return found

@@ -26,7 +26,12 @@ class ProgressLog:
         self.throughput.note(rank_batch, seconds, waited)
         if self.file:
             line = {"step": state.step, "loss": result.loss, "learningRate": rate, "gradNorm": result.grad_norm}
-            line |= {"tokens": sum(rank_batch.lengths), "seconds": seconds} | _besides_loss(result.metrics)
+            line |= {
+                "tokens": sum(rank_batch.lengths),
+                "computedTokens": rank_batch.computed.tokens,
+                "seconds": seconds,
+            }
+            line |= _besides_loss(result.metrics)
             self.file.write(line | ({"lossScale": result.loss_scale} if result.loss_scale else {}))
         self._note(state, _besides_loss(result.metrics))
         progress = self.reporter.report.progress

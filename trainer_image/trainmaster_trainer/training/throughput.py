@@ -23,23 +23,26 @@ class Throughput:
         self._frozen, self._on_gpu = spec.freezes_model, world.on_gpu
         card = card_named(torch.cuda.get_device_name()) if world.on_gpu else None
         self._peak_flops = card.teraflops * 1e12 * world.size if card else None
-        self._recent: deque[tuple[int, float, float, float]] = deque(maxlen=_STEPS_AVERAGED)
+        self._recent: deque[tuple[int, int, float, float, float]] = deque(maxlen=_STEPS_AVERAGED)
         self._steps = 0
 
     def note(self, rank_batch: RankBatch, seconds: float, data_seconds: float) -> None:
-        tokens, squares = sum(rank_batch.lengths), sum(length * length for length in rank_batch.lengths)
+        tokens, (computed, squares) = sum(rank_batch.lengths), rank_batch.computed
         targets = sum(size.targets for group in rank_batch.sizes for size in group)
-        flops = training_flops(self._shape, self._frozen, tokens, targets, squares) if self._shape else 0.0
+        flops = training_flops(self._shape, self._frozen, computed, targets, squares) if self._shape else 0.0
         self._steps += 1
         if self._steps == 2:
             self._recent.clear()  # the first step compiles and allocates, and says nothing of the others
-        self._recent.append((tokens, flops, seconds, data_seconds))
+        self._recent.append((tokens, computed, flops, seconds, data_seconds))
 
     def fill_in(self, progress: Progress) -> None:
         if not self._recent:
             return
-        tokens, flops, seconds, waited = (sum(column) / len(self._recent) for column in zip(*self._recent, strict=True))
+        tokens, computed, flops, seconds, waited = (
+            sum(column) / len(self._recent) for column in zip(*self._recent, strict=True)
+        )
         progress.tokens_per_second = round(tokens / seconds)
+        progress.shared_tokens = round(1 - computed / tokens, 3)
         progress.step_seconds, progress.data_wait_seconds = round(seconds, 4), round(waited, 4)
         progress.eta = format_duration((progress.max_steps - progress.step) * seconds)
         progress.mfu = round(flops / seconds / self._peak_flops, 3) if flops and self._peak_flops else None

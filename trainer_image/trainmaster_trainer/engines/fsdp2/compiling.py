@@ -28,8 +28,9 @@ def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: A
     """Leaves only the counts of tokens and examples open. With every size open, compiling takes minutes longer."""
     for value in tree_leaves((hidden, others, named)):
         if isinstance(value, Pack):
-            torch._dynamo.maybe_mark_dynamic(value.boundaries, 0)
-            torch._dynamo.maybe_mark_dynamic(value.longest, 0)
+            keys = [value.keys.places, value.keys.boundaries, value.keys.longest] if value.keys else []
+            for tensor in (value.boundaries, value.longest, *keys):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
         elif isinstance(value, torch.Tensor) and value.shape[1:2] == hidden.shape[1:2]:
             torch._dynamo.maybe_mark_dynamic(value, [1] if packed else [0, 1])
     return forward(hidden, *others, **named)

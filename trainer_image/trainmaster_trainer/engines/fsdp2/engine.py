@@ -48,6 +48,10 @@ class Fsdp2Engine(SteppingEngine):
     def _speed_up(self, inputs: EngineInputs) -> None:
         stated = inputs.spec.training.packing
         obstacle = self._sharded.speed_up(want_packing=stated is not False)
+        if inputs.plan.share_prefixes and (why := self._sharded.why_not_shared):
+            inputs.plan.share_prefixes, inputs.plan.why_not_shared = False, why
+            if inputs.spec.training.share_prefixes:
+                inputs.warn(f"spec.training.sharePrefixes has no effect: {why}.")
         if obstacle and stated:
             raise Failure(
                 Reason.INVALID_SPEC, f"spec.training.packing: not for this model, because {obstacle}. Leave it out."

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from trainmaster_trainer.data.batches import MicroBatch, collate
+from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.examples import Draw
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
@@ -22,15 +22,17 @@ class ShardedFrozenModel:
         plan = inputs.plan.model_copy(update=plain | {"activation_checkpointing": "none", "precision": precision})
         self._sharded, self._device = ShardedModel(replace(inputs, plan=plan), frozen=True), inputs.world.device
         self._sharded.speed_up(want_packing=inputs.spec.training.packing is not False)
+        self._batching = self._sharded.batching()
 
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Outputs:
         # It may allow packing where the other model does not, or the reverse. The targets' order is the same.
-        if not (isinstance(batch, MicroBatch) and batch.packed == self._sharded.is_packed):
-            batch = collate(batch.groups, self._sharded.is_packed).to(self._device)
+        layout = self._batching.packed, bool(self._batching.keys_per_token)
+        if not (isinstance(batch, MicroBatch) and (batch.packed, batch.is_forest) == layout):
+            batch = self._batching.collate(batch.groups).to(self._device)
         return self._sharded.root(batch, lambda outputs: outputs)
 
     def passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Batch, Outputs]]:
-        for batch in self._sharded.batching().rank_batch(draws).micro_batches:
+        for batch in self._batching.rank_batch(draws).micro_batches:
             liveness.tick()
             yield (moved := batch.to(self._device)), self.outputs(moved)

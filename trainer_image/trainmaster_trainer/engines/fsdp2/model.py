@@ -7,12 +7,13 @@ from typing import Any
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
+from trainmaster.planning.sharing import keys_per_token
 from trainmaster_trainer.data.batching import Batching
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.fsdp2.compiling import Blocks
 from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
 from trainmaster_trainer.engines.fsdp2.outputs import Root
-from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths
+from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths, obstacle_in_a_forest
 from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
@@ -56,8 +57,14 @@ class ShardedModel:
             obstacle = choose_fast_paths(
                 self.root, inputs.world, inputs.dtype, inputs.model.sequence_length, want_packing
             )
+            self.is_packed, self.why_not_shared = want_packing and not obstacle, inputs.plan.why_not_shared
+            if inputs.plan.share_prefixes and self.is_packed:
+                self.why_not_shared = obstacle_in_a_forest(
+                    self.root, inputs.world, inputs.dtype, inputs.model.sequence_length
+                )
+            elif inputs.plan.share_prefixes:
+                self.why_not_shared = "the model cannot be packed"
         self.reshard()
-        self.is_packed = want_packing and not obstacle
         compiled, dynamic = inputs.compiled, inputs.shapes_vary
         recomputation = inputs.plan.activation_checkpointing
         self.blocks = Blocks(find_blocks(self.module), recomputation, compiled, dynamic, self.is_packed)
@@ -70,9 +77,8 @@ class ShardedModel:
         rank, size = world.rank // plan.tensor, plan.micro_batch_size
         per_row = self._inputs.spec.kind.examples_per_row
         size *= per_row if self.is_packed else 1  # padded passes count rows
-        return Batching(
-            rank, plan.data_parallel, size, length, self.is_packed, pinned=world.on_gpu, keeps_groups=per_row > 1
-        )
+        keys = keys_per_token(self._inputs.model.shape) if plan.share_prefixes and not self.why_not_shared else 0
+        return Batching(rank, plan.data_parallel, size, length, self.is_packed, 1, world.on_gpu, per_row > 1, keys)
 
     def reshard(self) -> None:
         """A forward pass without a backward pass leaves the root's parameters gathered."""

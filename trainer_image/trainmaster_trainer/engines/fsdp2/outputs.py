@@ -54,6 +54,7 @@ class Root(torch.nn.Module):
         inputs |= {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
         if batch.packed:
             pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
+            pack = pack if batch.key_places is None else pack.as_forest(batch.key_lengths, batch.key_places)
             inputs |= {"position_ids": batch.positions + self._first_position, "pack": pack}
         elif self.family.is_encoder and len(set(batch.lengths)) > 1:
             # Padding is on the right, so causal models need no mask for it. Its positions are 0.
@@ -72,7 +73,7 @@ class Outputs:
 
     def _head_inputs(self, rows: slice = slice(None)) -> HeadInputs:
         model, places = self.root.model, self.batch.target_places[rows]
-        hidden = self.hidden if len(places) == len(self.hidden) else self.hidden[places]
+        hidden = self.hidden if len(places) == len(self.hidden) and not self.batch.is_forest else self.hidden[places]
         layer = model.get_output_embeddings()
         return self.root.family.before_token_head(model, hidden), layer.weight, layer.bias
 

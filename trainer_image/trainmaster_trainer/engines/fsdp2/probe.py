@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainmaster_trainer.data.batches import collate
+from trainmaster_trainer.data.batches import collate, collate_forest
 from trainmaster_trainer.data.examples import IGNORED, Example
 from trainmaster_trainer.engines.fsdp2.outputs import Outputs, Root
 from trainmaster_trainer.runtime.world import World
@@ -62,3 +62,16 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
             obstacle = "packed examples would get other logits"
     root.use_packed_attention(want_packing and not obstacle)
     return obstacle
+
+
+@torch.no_grad()
+def obstacle_in_a_forest(root: Root, world: World, dtype: torch.dtype, length: int) -> str | None:
+    """For a model that can be packed. A branch must get the logits that its whole example gets."""
+    vocabulary, size = root.model.config.get_text_config().vocab_size, min(length, 8)
+    first, second = np.random.default_rng(1).integers(vocabulary, size=(2, size))
+    second[: size // 2] = first[: size // 2]
+    groups = [(Example(tokens, tokens, label=0, label_place=size - 1),) for tokens in (first, second)]
+    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
+    alone, shared = (root(batch.to(world.device), read) for batch in (collate(groups, True), collate_forest(groups)))
+    is_close = bool((shared - alone).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * alone.norm())
+    return "a branch of a tree would get other logits" if world.any(not is_close)[0] else None

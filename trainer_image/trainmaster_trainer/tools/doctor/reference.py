@@ -36,9 +36,11 @@ def build_reference(folder: Path) -> Reference:
     model.save_pretrained(folder / "model")
 
     rolls, total, count = random.Random(0), torch.zeros(()), 0
+    prompt: list[str] = []
     with (folder / "rows.jsonl").open("w") as rows:
         for _ in range(ROWS):
-            prompt, answer = (rolls.choices(_WORDS, k=rolls.randint(3, LENGTH // 2 - 1)) for _ in range(2))
+            own, answer = (rolls.choices(_WORDS, k=rolls.randint(3, LENGTH // 2 - 1)) for _ in range(2))
+            prompt = [*prompt[: rolls.randint(0, len(prompt))], *own][: LENGTH // 2]  # so that the rows form trees
             print(json.dumps({"prompt": " ".join(prompt), "completion": f" {' '.join(answer)}"}), file=rows)
             tokens = torch.tensor([vocabulary[word] for word in (*prompt, *answer, "<end>")])
             logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]

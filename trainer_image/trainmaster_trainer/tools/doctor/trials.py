@@ -50,7 +50,8 @@ def trials(gpus: int, has_fp8: bool) -> Iterator[Trial]:
     yield Trial("save and resume", "Set checkpoints.background to false.", eager, resumes=True)
     yield Trial("Transformer Engine" if has_engine else "Megatron", "Use fsdp2.", eager, megatron, obstacle=no_megatron)
     yield Trial("Transformer Engine, FP8", "Use fsdp2.", eager | fp8, megatron, 1, 0.35, no_engine or no_fp8)
-    yield Trial("packing", "Set training.packing to false.", eager | {"packing": True})
+    yield Trial("shared prefixes", "Set training.sharePrefixes to false.", eager | {"sharePrefixes": True})
+    yield Trial("packing", "Set training.packing to false.", eager | {"packing": True, "sharePrefixes": False})
     yield Trial("plain path", "Have the card and its driver checked.", eager | {"packing": False})
     sharded, alone = {"engine": "fsdp2", "tensor": 1}, None if gpus > 1 else "It needs two GPUs."
     yield Trial("all GPUs", "See the NCCL check.", eager, sharded, gpus, obstacle=alone)
