@@ -44,6 +44,7 @@ format: .venv/.dev
 
 generate: .venv/.dev
 	$(BIN)/python -m tools.generate
+	$(BIN)/python -m tools.measure_models
 
 lock: .venv/.dev
 	$(BIN)/python -m tools.lock

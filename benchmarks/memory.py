@@ -17,7 +17,7 @@ from trainmaster.planning.plan import Planner
 
 @dataclass(frozen=True)
 class Case:
-    preset: str
+    preset: str  # or a hub model that the planner knows
     task: str
     ranks: int
     length: int
@@ -33,8 +33,11 @@ class Case:
         layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1} | self.parallelism
         layout = ({"keepGathered": False} if layout["engine"] == "fsdp2" else {}) | layout
         tasks = {"pretrain": {"task": "pretrain"}, "sft": {}, "lora": {"lora": {}}, "prompts": prompt_learning()}
+        tasks["qlora"] = {"lora": {"rank": 8, "quantize": "nf4"}}
         settings = {
-            "model": {"source": None, "preset": self.preset},
+            "model": {"source": f"hf://{self.preset}"}
+            if "/" in self.preset
+            else {"source": None, "preset": self.preset},
             "resources": {"nodes": max(1, self.ranks // 8), "gpu": {"perNode": min(8, self.ranks)}},
             "parallelism": layout,
             "training": {
@@ -83,6 +86,14 @@ CASES = [
     Case("llama3-8b", "sft", 8, 4096, precision="fp8-mixed"),
     Case("llama3-8b", "sft", 8, 1024, micro=2, parallelism={"keepGathered": True}),
     Case("llama3-8b", "lora", 1, 4096, passes=1, shared=True),
+    Case("llama3-8b", "qlora", 1, 2048, micro=2, passes=1, recomputation="full"),
+    Case("llama3-70b", "qlora", 1, 2048, micro=2, passes=1, recomputation="full"),
+    Case("llama3-70b", "qlora", 2, 2048, passes=1, recomputation="full"),
+    Case("Qwen/Qwen3-30B-A3B", "lora", 1, 2048, passes=1),
+    Case("Qwen/Qwen3-30B-A3B", "qlora", 1, 2048, passes=1, recomputation="full"),
+    Case("Qwen/Qwen3-30B-A3B", "sft", 8, 4096, recomputation="full"),
+    Case("openai/gpt-oss-20b", "lora", 1, 2048, passes=1, recomputation="full"),
+    Case("openai/gpt-oss-20b", "sft", 8, 2048, passes=1),
 ]
 
 

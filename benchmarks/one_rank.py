@@ -1,5 +1,6 @@
 """One rank of a job of any size, alone on one card. Its peers are torch's fake process group."""
 
+import re
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,14 +13,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
+from trainmaster.planning.known_models import KNOWN_MODELS
 from trainmaster.planning.sharing import keys_per_token
-from trainmaster_trainer.adapters.lora import LoraAdapter
+from trainmaster_trainer.adapters.lora.adapter import LoraAdapter
 from trainmaster_trainer.adapters.prompts.adapter import PromptAdapter
 from trainmaster_trainer.data.examples import IGNORED, Draw, Example, Group, GroupSize
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.engines.fsdp2 import model as fsdp2
-from trainmaster_trainer.models.description import describe_model
+from trainmaster_trainer.models.config import as_config
+from trainmaster_trainer.models.description import ModelDescription, describe_model
+from trainmaster_trainer.objectives.balancing import with_routing
 from trainmaster_trainer.startup.tasks import TASKS
 from trainmaster_trainer.tasks.pretraining import CausalSequences, MockTokens, Pretraining
 
@@ -32,18 +36,28 @@ class Peaks:
     reserved: int
 
 
+def _described(spec: Spec) -> ModelDescription:
+    if spec.model.preset:
+        return describe_model(spec, None, None)
+    config = next(
+        config for pattern, config in KNOWN_MODELS.items() if re.fullmatch(f"hf://({pattern})", spec.model.source)
+    )
+    return ModelDescription(as_config(config), None, None, spec.training.sequence_length)
+
+
 def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
     world: Any = SimpleNamespace(rank=rank, size=spec.resources.ranks, device=torch.device("cuda", 0), on_gpu=True)
-    model, adapter = describe_model(spec, None, None), None
+    model, adapter = _described(spec), None
     if spec.lora:
         adapter = LoraAdapter(spec.lora, 0, model, None)
     elif spec.prompt_learning:
         adapter = PromptAdapter(spec.prompt_learning, 0, model, SimpleNamespace(public_name="", revision=None), None)
 
-    def trust_the_fast_paths(root: Any, *_: object) -> None:
-        root.use_packed_attention(True)
+    def trust_the_fast_paths(root: Any, *_: object) -> str | None:
+        root.use_packed_attention(root.model._supports_sdpa)
+        return None if root.model._supports_sdpa else "its attention cannot be replaced"
 
-    new_group, objective = dist.new_group, TASKS[spec.task].objective(spec, model)
+    new_group, objective = dist.new_group, with_routing(TASKS[spec.task].objective(spec, model), model, print)
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
         mock.patch.object(fsdp2, "obstacle_in_a_forest", lambda *_: None),
@@ -71,7 +85,7 @@ class _UnderOnePrompt:
 
 def _draws(spec: Spec, step: int) -> list[Draw]:
     """As long as they may be, with every token a target. In fine-tuning no two steps have the same shapes."""
-    model = describe_model(spec, None, None)
+    model = _described(spec)
     if spec.training.share_prefixes:
         keys = keys_per_token(model.shape)
         shared = _UnderOnePrompt(model.sequence_length - 2 * step, keys)

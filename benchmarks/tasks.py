@@ -94,13 +94,25 @@ def classify(data: Path, folder: Path) -> Json:
     }
 
 
+def qlora(data: Path, folder: Path) -> Json:
+    def validation_loss(name: str, lora: Json) -> str:
+        sources = {role: [{"source": str(data / f"squad-{role}.jsonl")}] for role in ("train", "validation")}
+        settings = {"lora": lora, "data": sources, "evaluation": {"maxExamples": 64}}
+        result = _trained(folder / name, SMOLLM2, [], 16, 5e-4, 512, **settings)
+        return f"{read_rows(result.parent / 'metrics.jsonl')[-1]['validationLoss']:.4f}"
+
+    folder.mkdir()
+    losses = {"LoRA": validation_loss("lora", {}), "QLoRA": validation_loss("qlora", {"quantize": "nf4"})}
+    return {"Measure": "validation loss on SQuAD"} | losses
+
+
 @torch.no_grad()
 def main(
     data: Annotated[Path, typer.Argument(help="The folder with the SQuAD and WikiText files.")],
-    only: Annotated[list[str] | None, typer.Option(help="preference, distill or classify.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="preference, distill, classify or qlora.")] = None,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        tasks = [task for task in (preference, distill, classify) if task.__name__ in (only or [task.__name__])]
+        tasks = [task for task in (preference, distill, classify, qlora) if task.__name__ in (only or [task.__name__])]
         table = [{"Task": task.__name__} | task(data.resolve(), Path(folder, task.__name__)) for task in tasks]
     print_table(table, "torch", "transformers")
 

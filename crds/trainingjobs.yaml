@@ -112,6 +112,15 @@ spec:
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: "A tokenizer, or a folder with vocab.json and merges.txt. Default: the source's or preset's."
+                  addTokens:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 16384
+                    minItems: 1
+                    type: array
+                    description: Texts that become tokens of their own. Their embeddings are trained, also with lora.
                   init:
                     enum:
                     - pretrained
@@ -153,7 +162,31 @@ spec:
                     maxItems: 1024
                     minItems: 1
                     type: array
-                    description: 'Ends of the names of the layers to adapt, such as q_proj. Default: all linear layers but the head.'
+                    description: "Ends of the names of the layers to adapt, such as q_proj. Default: all-linear, which is the text model's linear layers but the head. Experts are adapted only if named: experts."
+                  alsoTrain:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                    description: Ends of the names of modules to train whole, such as lm_head.
+                  quantize:
+                    type: string
+                    description: "Hold the frozen blocks' matrices in 4 bits: QLoRA."
+                    enum:
+                    - nf4
+                  from:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must not contain '..' as a folder; write the path out
+                      rule: "!self.matches('(^|/)[.][.](/|$)')"
+                    description: An adapter to go on training. Its rank, alpha and layers are kept.
                   merge:
                     description: 'Also write the whole model, with the adapter added in, to model/. On for a classifier. Default: false.'
                     type: boolean
@@ -633,6 +666,11 @@ spec:
                         - l4
                         - a10g
                         - t4
+                        - rtx-4090
+                        - rtx-5090
+                        - rtx-a6000
+                        - rtx-6000-ada
+                        - rtx-pro-6000
                         type: string
                         description: 'Run only on nodes with this card. Default: any NVIDIA GPU.'
                       perNode:
@@ -1228,6 +1266,9 @@ spec:
                     additionalProperties:
                       maxLength: 64
                       type: string
+                  checked:
+                    type: boolean
+                    description: Whether its memory could be estimated, and so its fit checked.
                   why:
                     maxLength: 600
                     type: string

@@ -85,6 +85,7 @@ def build_data_folder(folder):
     (folder / "text.txt").write_text(text)
     rows = read_rows(QUICKSTART / "train.jsonl")
     write_rows(folder / "labelled.jsonl", [row | {"label": row["answers"]["text"][0]} for row in rows[:6]])
+    write_rows(folder / "six.jsonl", rows[:6])
     for name in ("bert", "megatron-bert"):
         roughened(tiny_bert(name)).save_pretrained(folder / name)
         word_pieces(text, 200).save_pretrained(folder / name)

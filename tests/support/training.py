@@ -173,6 +173,6 @@ PREFERENCE = {"task": "preference", "data": on_file("pairs.jsonl")}
 DISTILL = {
     "task": "distill",
     "distillation": {"teacher": {"source": "pvc://data/qwen2"}},
-    "data": on_file("labelled.jsonl"),
+    "data": on_file("six.jsonl"),
 }
 CLASSIFY = {"task": "classify", "data": on_file("topics.jsonl")}

@@ -1,9 +1,12 @@
 """The spec's ways to train on top of a frozen model."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from trainmaster.api.base import Section
 from trainmaster.api.inputs import Name
+from trainmaster.api.locations import InputLocation
 
 
 class Lora(Section):
@@ -17,7 +20,14 @@ class Lora(Section):
         min_length=1,
         max_length=1024,
         description="Ends of the names of the layers to adapt, such as q_proj. Default: "
-        "all linear layers but the head.",
+        "all-linear, which is the text model's linear layers but the head. Experts are adapted only if named: experts.",
+    )
+    also_train: list[Name] | None = Field(
+        None, min_length=1, max_length=1024, description="Ends of the names of modules to train whole, such as lm_head."
+    )
+    quantize: Literal["nf4"] | None = Field(None, description="Hold the frozen blocks' matrices in 4 bits: QLoRA.")
+    start: InputLocation | None = Field(
+        None, alias="from", description="An adapter to go on training. Its rank, alpha and layers are kept."
     )
     merge: bool = Field(
         False,

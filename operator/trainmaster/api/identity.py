@@ -18,6 +18,10 @@ def run_settings(spec: Spec) -> Json:
     if lora := spec.lora:
         targets = sorted(lora.target_modules or ["all-linear"])
         entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
+        later = {"alsoTrain": sorted(lora.also_train or ()), "quantize": lora.quantize}
+        entries |= {f"lora.{key}": value for key, value in later.items() if value}
+    if spec.model.add_tokens:
+        entries["model.addTokens"] = spec.model.add_tokens
     if spec.prompt_learning:
         stated = spec.prompt_learning.model_dump(by_alias=True, exclude_defaults=True, exclude={"restore_from"})
         entries |= {f"promptLearning.{key}": value for key, value in stated.items()}

@@ -48,6 +48,12 @@ class Model(Section):
     tokenizer: InputLocation | None = Field(
         None, description="A tokenizer, or a folder with vocab.json and merges.txt. Default: the source's or preset's."
     )
+    add_tokens: list[Name] | None = Field(
+        None,
+        min_length=1,
+        max_length=16_384,
+        description="Texts that become tokens of their own. Their embeddings are trained, also with lora.",
+    )
     init: Literal["pretrained", "random"] | None = Field(
         None, description="The first weights. Default: pretrained with a source, else random."
     )

@@ -8,7 +8,23 @@ from trainmaster.api.base import Json, Section, at_most_one
 from trainmaster.api.units import Duration, Quantity
 
 GpuType = Literal[
-    "a100-40gb", "a100-80gb", "h100-sxm", "h100-pcie", "h100-nvl", "h200", "b200", "gb200", "l40s", "l4", "a10g", "t4"
+    "a100-40gb",
+    "a100-80gb",
+    "h100-sxm",
+    "h100-pcie",
+    "h100-nvl",
+    "h200",
+    "b200",
+    "gb200",
+    "l40s",
+    "l4",
+    "a10g",
+    "t4",
+    "rtx-4090",
+    "rtx-5090",
+    "rtx-a6000",
+    "rtx-6000-ada",
+    "rtx-pro-6000",
 ]
 Engine = Literal["fsdp2", "megatron"]
 Launcher = Literal["pytorchjob", "job"]

@@ -64,6 +64,7 @@ class Plan(Record):
     variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
         None, description="Environment variables that this layout needs. The job's own env overrides them."
     )
+    checked: bool | None = Field(None, description="Whether its memory could be estimated, and so its fit checked.")
     why: ShortText | None = Field(None, description="Why this layout was chosen.")
     steps_down: Count | None = Field(None, description="How often it was made smaller because memory ran out.")
     parameters: Count | None = Field(None, description="Of the model. This and the rest need a known architecture.")

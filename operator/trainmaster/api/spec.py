@@ -146,6 +146,7 @@ class Spec(Section):
         sources += [self.second_model[1].source] if self.second_model else []
         sources += filter(None, [self.data.template_location])
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
+        sources += filter(None, [self.lora and self.lora.start])
         return [Location.parse(text) for text in (self.model.source, self.model.tokenizer, prompts, *sources) if text]
 
     def claims(self) -> list[str]:

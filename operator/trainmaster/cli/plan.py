@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -24,15 +26,20 @@ _COLOURS = ("blue", "cyan", "magenta", "green", "yellow", "bright_blue", "bright
 
 
 def _stored_shape(model: Model, volumes: dict[str, str]) -> Shape | None:
-    """From config.json, if the model is in a folder that is at hand."""
+    """From config.json, if the model is in a folder that is at hand. The trainer measures what has no formula."""
     source = Location.parse(model.source or "hf://none")
     folder = {"": ".", "pvc": volumes.get(source.root)}.get(source.scheme)
     if folder is None or not (file := Path(folder, Path(source.path).expanduser(), "config.json")).is_file():
         return None
     try:
-        return Shape.of(dict(json.loads(file.read_bytes())), model.config)
+        shape = Shape.of(dict(json.loads(file.read_bytes())), model.config)
+        if (shape and shape.understood) or not find_spec("transformers"):
+            return shape
+        return entry_points(group="trainmaster.tools")["measure"].load()(model, file.parent)
     except (OSError, ValueError, TypeError) as error:
         fail(f"spec.model.source: {file} cannot be read as a config ({error}).", INVALID)
+    except Failure as failure:
+        fail(failure.message, INVALID)
 
 
 def _layout(plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 from trainmaster.api.recipe import Recomputation
 from trainmaster.planning.layout import Layout
+from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.workload import Workload
 
 
@@ -28,14 +29,36 @@ def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
     mask = 1 / work.number_bytes if spec.resources.gpu else 1
     if shape.has_dropout and keeps_inputs:
         whole += 2 * hidden * mask
-    if spec.lora:
-        whole += spec.lora.rank * len(work.adapted)
-        whole += sum(width for width, _ in work.adapted.values()) * (1 + mask) * (spec.lora.dropout > 0)
-    return whole, shared
+    return whole + _of_adapters(work), shared
 
 
-def block_bytes(work: Workload, layout: Layout, recomputation: Recomputation) -> float:
+def _of_adapters(work: Workload) -> float:
+    if not (lora := work.spec.lora):
+        return 0
+    mask = 1 / work.number_bytes if work.spec.resources.gpu else 1
+    return lora.rank * len(work.adapted) + sum(each.inputs for each in work.adapted) * (1 + mask) * (lora.dropout > 0)
+
+
+def _measured(work: Workload, shape: MeasuredShape, recomputation: Recomputation, is_fullest: bool) -> float:
+    if recomputation == "full":
+        return shape.hidden
+    if recomputation == "selective":
+        return shape.hidden + shape.held("selective", work.length) + sum(each.outputs for each in work.adapted)
+    held = shape.held("compiled" if work.spec.compiles else "eager", work.length, is_fullest)
+    if work.spec.freezes_model and work.spec.compiles:  # frozen experts have no use for their inputs
+        held -= shape.measurement.active_share * sum(each.inputs for each in shape.expert_matrices.values())
+    return held + _of_adapters(work) + 2 * shape.key_width * (work.gathered_keys - 1)
+
+
+def widest_tensor(work: Workload) -> float:
+    shape = work.shape
+    return shape.held("widest", work.length, True) if isinstance(shape, MeasuredShape) else shape.ffn
+
+
+def block_bytes(work: Workload, layout: Layout, recomputation: Recomputation, is_fullest: bool = False) -> float:
     shape, megatron = work.shape, layout.engine == "megatron"
+    if isinstance(shape, MeasuredShape):
+        return work.number_bytes * _measured(work, shape, recomputation, is_fullest)
     whole, shared = _everything(work, megatron)
     attention = 2 * (shape.query_width + shape.key_width)
     if recomputation == "full":
@@ -44,5 +67,5 @@ def block_bytes(work: Workload, layout: Layout, recomputation: Recomputation) ->
         shared = attention
     elif recomputation == "selective":  # what comes out of matrix products and attention
         whole, shared = 3 * shape.hidden, attention + shape.ffn * (1 + shape.gated)
-        whole += sum(outputs for _, outputs in work.adapted.values())
+        whole += sum(each.outputs for each in work.adapted)
     return work.number_bytes * (whole / (layout.tensor if layout.sequence else 1) + shared / layout.tensor)

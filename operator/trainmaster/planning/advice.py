@@ -72,8 +72,12 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
         ).has_room():
             yield f"set resources.gpu.type to {kind}"
             break
-    if not (spec.kind.reads_documents or spec.freezes_model) and helps(spec.model_copy(update={"lora": Lora()})):
+    if spec.kind.reads_documents or spec.prompt_learning:
+        return
+    if not spec.lora and helps(spec.model_copy(update={"lora": Lora()})):
         yield "train an adapter (lora: {})"
+    elif helps(spec.model_copy(update={"lora": (spec.lora or Lora()).model_copy(update={"quantize": "nf4"})})):
+        yield "use QLoRA (lora.quantize: nf4)"
 
 
 def refusal(planner: Planner, verdict: Verdict) -> Failure:

@@ -36,6 +36,19 @@ CARDS: dict[GpuType, Card] = {
     "l4": Card(("NVIDIA-L4",), ("nvidia-l4",), 22_888, 121),
     "a10g": Card(("NVIDIA-A10G",), (), 22_888, 70, has_fp8=False),
     "t4": Card(("Tesla-T4",), ("nvidia-tesla-t4",), 15_360, 65, has_bf16=False, has_fp8=False),
+    "rtx-4090": Card(("NVIDIA-GeForce-RTX-4090",), (), 24_080, 165),
+    "rtx-5090": Card(("NVIDIA-GeForce-RTX-5090",), (), 32_100, 209, is_blackwell=True),
+    "rtx-a6000": Card(("NVIDIA-RTX-A6000",), (), 48_500, 155, has_fp8=False),
+    "rtx-6000-ada": Card(("NVIDIA-RTX-6000-Ada-Generation",), (), 48_500, 364),
+    "rtx-pro-6000": Card(
+        tuple(
+            f"NVIDIA-RTX-PRO-6000-Blackwell-{kind}-Edition" for kind in ("Server", "Workstation", "Max-Q-Workstation")
+        ),
+        ("nvidia-rtx-pro-6000",),
+        97_200,
+        438,
+        is_blackwell=True,
+    ),
 }
 
 

@@ -108,6 +108,10 @@ def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
     if spec.freezes_model and layout.engine == "megatron":
         method = "LoRA" if spec.lora else "prompt learning"
         yield "parallelism.engine", f"{method} runs on the fsdp2 engine only. Use fsdp2."
+    if spec.lora and spec.lora.quantize and spec.training.precision == "fp8-mixed":
+        yield "lora.quantize", "the weights cannot be both in NF4 and in FP8. Leave training.precision out."
+    if spec.prompt_learning and model.add_tokens:
+        yield "model.addTokens", "prompt learning leaves the embeddings frozen. Use lora, or leave this out."
     if layout.engine not in spec.kind.engines:
         yield "parallelism.engine", f"task: {spec.task} does not run on {layout.engine}. Use fsdp2."
     if spec.freezes_model and layout.tensor > 1:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from trainmaster.planning.activations import block_bytes
+from trainmaster.planning.activations import block_bytes, widest_tensor
 from trainmaster.planning.layout import Layout
 from trainmaster.planning.workload import Choice, Workload
 
@@ -12,12 +12,13 @@ _CONTEXT_BYTES = 768 << 20
 _NCCL_BYTES = 1024 << 20
 DISTILLED_LOGITS = 1 << 26  # in a chunk
 _DISTILLED_BYTES = 28  # for each: both models' logits and probabilities in fp32, and their gradients
+_NF4_BYTES = 0.5 + 1 / 64  # with a byte of scale for each 64 weights
 _FRAGMENTATION = 1.025  # with expandable segments
 
 
-def logits_per_chunk(compiled: bool) -> int:
-    """Each chunk rewrites the head's whole gradient, so chunks are as large as their memory is cheap."""
-    return 1 << 29 if compiled else 1 << 27
+def logits_per_chunk(compiled: bool, small_is_slow: bool = True) -> int:
+    """Each chunk rewrites a trained head's whole gradient, so chunks are then as large as their memory is cheap."""
+    return 1 << 29 if compiled and small_is_slow else 1 << 27
 
 
 class Footprint(NamedTuple):
@@ -64,7 +65,7 @@ def _teacher(work: Workload, choice: Choice) -> Footprint:
     if not (teacher := work.teacher):
         return Footprint(0, 0, 0)
     size, shards = work.number_bytes, work.spec.resources.ranks / choice.layout.replicate
-    gathered = size * (teacher.outside_blocks + teacher.block_matrices * (1 + (shards > 1)))
+    gathered = size * (teacher.outside_blocks + 2 * teacher.largest_block) * (shards > 1)
     passing = work.tokens_per_pass(choice) * size * (3 * teacher.ffn + 4 * teacher.hidden)
     return Footprint(size * teacher.parameters / shards, 0, 0, activations=passing, gathered=gathered)
 
@@ -75,8 +76,9 @@ def _head(work: Workload, tokens: float, split: int) -> tuple[float, float]:
     logits = tokens * work.target_share * work.shape.vocabulary / split
     if not logits:
         return 0, 0
-    chunks = math.ceil(logits / (DISTILLED_LOGITS if work.spec.distillation else logits_per_chunk(compiled)))
-    copies = (work.shape.vocabulary % 64 > 0) + (0 if work.spec.freezes_model else min(chunks, 2))
+    most = logits_per_chunk(compiled, work.trains_head or work.spec.kind.examples_per_row > 1)
+    chunks = math.ceil(logits / (DISTILLED_LOGITS if work.spec.distillation else most))
+    copies = (work.shape.vocabulary % 64 > 0) + min(chunks, 2) * work.trains_head
     per_logit = _DISTILLED_BYTES if work.spec.distillation else size if compiled else 12
     return logits / chunks * per_logit, copies * size * work.shape.embedding / split
 
@@ -84,11 +86,14 @@ def _head(work: Workload, tokens: float, split: int) -> tuple[float, float]:
 def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, float]:
     """When the loss is taken, and while the last block's gradient is."""
     shape, layout, tokens = work.shape, choice.layout, work.tokens_per_pass(choice)
-    kept, everything = (block_bytes(work, layout, mode) for mode in (choice.recomputation, "none"))
+    kept, everything = block_bytes(work, layout, choice.recomputation), block_bytes(work, layout, "none", True)
     row = work.number_bytes * shape.hidden
-    at_block = blocks * kept + everything - kept + 2 * work.number_bytes * shape.ffn / layout.tensor + 2 * row
-    if choice.recomputation == "full":  # each adapter's output and its gradient, beside the frozen layer's
-        at_block += 2 * work.number_bytes * sum(outputs for _, outputs in work.adapted.values())
+    at_block = blocks * kept + everything - kept + 2 * work.number_bytes * widest_tensor(work) / layout.tensor + 2 * row
+    adds_in_place = work.spec.lora and work.spec.lora.quantize and not work.spec.lora.dropout
+    if (
+        choice.recomputation == "full" and not adds_in_place
+    ):  # each adapter's output and its gradient, beside the frozen layer's
+        at_block += 2 * work.number_bytes * sum(each.outputs for each in work.adapted)
     return tokens * (blocks * kept + 7 * row), tokens * at_block
 
 
@@ -106,10 +111,23 @@ class _ParameterCounts(NamedTuple):
     def of(cls, work: Workload, layout: Layout) -> "_ParameterCounts":
         shape, frozen = work.shape, work.spec.freezes_model
         block = shape.block_matrices / layout.tensor + shape.block_vectors + work.block_adapter
+        block -= work.quantized * (1 - _NF4_BYTES / work.number_bytes)  # counted as numbers of the model's format
         root = shape.outside_blocks + work.prompt_parameters
-        trained_block, trained_root = (work.block_adapter, work.prompt_parameters) if frozen else (block, root)
+        beside = work.block_adapter, work.prompt_parameters + work.trained_tables
+        trained_block, trained_root = beside if frozen else (block, root)
         whole, trained = shape.layers * block + root, shape.layers * trained_block + trained_root
-        return cls(block, root, whole, trained_block, trained_root, trained)
+        largest = shape.largest_block / (shape.block_matrices + shape.block_vectors)
+        return cls(block * largest, root, whole, trained_block * largest, trained_root, trained)
+
+
+def _restored_bytes(work: Workload) -> float:
+    """Weights that exist only while their layer runs: those unpacked from NF4, and experts with an adapter added."""
+    experts = sum(each.size for each in work.shape.expert_matrices.values())
+    adapted = sum(each.size for each in work.adapted_experts)
+    if not work.quantized:
+        return work.number_bytes * 2 * adapted
+    one_layer = max((each.size for each in work.shape.matrices.values()), default=0)
+    return work.number_bytes * (max(experts, one_layer) * (1 if work.spec.compiles else 2) + 2 * adapted)
 
 
 def training_state_bytes(work: Workload, layout: Layout) -> float:
@@ -118,10 +136,13 @@ def training_state_bytes(work: Workload, layout: Layout) -> float:
 
 
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
-    shape, layout, size, frozen = work.shape, choice.layout, work.number_bytes, work.spec.freezes_model
+    shape, layout, size = work.shape, choice.layout, work.number_bytes
     shards, passes = work.data_parallel(layout) // layout.replicate, work.passes(choice)
     block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)
-    state = Footprint((4 * trained + size * (whole - trained)) / shards, 4 * trained / shards, 8 * trained / shards)
+    weights = 4 * trained + size * (whole - trained + shape.towers)
+    state = Footprint(weights / shards, 4 * trained / shards, 8 * trained / shards)
+    if shards == 1:  # frozen weights are then used where they lie
+        block, root, whole = trained_block, trained_root, trained
 
     # Before the backward pass there are only the gradients of earlier passes.
     unreduced = choice.keep_gathered and passes > 1
@@ -131,8 +152,10 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     in_use = 0 if choice.keep_gathered else size * block + travelling
     at_loss, at_block = _activations(work, choice, shape.layers)
     logits, head_gradient = _head(work, work.tokens_per_pass(choice), 1)
-    held_head = 0 if frozen else size * shape.embedding
-    in_block = state._replace(gradients=earlier, activations=at_block, gathered=gathered + in_use)
+    held_head = size * shape.embedding * work.trains_head
+    in_block = state._replace(
+        gradients=earlier, activations=at_block, gathered=gathered + in_use + _restored_bytes(work)
+    )
     in_block = in_block._replace(buffers=held_head * (not unreduced) + (4 + size) * trained_block)
     moments = [
         state._replace(gradients=earlier, gathered=size * root * (2 + 1 / shards if shards > 1 else 1)),

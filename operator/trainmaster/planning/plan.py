@@ -12,11 +12,12 @@ from trainmaster.api.units import amount, format_bytes, format_duration, seconds
 from trainmaster.planning.environment import layout_variables
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.ineffective import ineffective_fields
+from trainmaster.planning.known_models import expected_shape
 from trainmaster.planning.layout import Layout, check_layout, stated_layout
 from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
 from trainmaster.planning.search import RECOMPUTATIONS, fastest_first, leanest_choice, plain_choice, working_layouts
-from trainmaster.planning.shapes import Shape, check_limits, expected_shape
+from trainmaster.planning.shapes import Shape, check_limits
 from trainmaster.planning.sharing import obstacle_to_sharing
 from trainmaster.planning.speed import step_seconds
 from trainmaster.planning.templates import check_prompt_learning
@@ -113,12 +114,10 @@ class Planner:
         else:
             choice = plain_choice(spec, layouts[0], self.length)
             why = (
-                f"The memory of a {shape.kind[:40]} model cannot be estimated, so its fit is not checked."
+                f"A {shape.kind[:40]} model must be measured by the trainer, so its fit is not checked here."
                 if shape
                 else "The model's sizes are not known without its config.json, so its fit is not checked here."
             )
-        if work and spec.distillation and not work.teacher:
-            why += " The teacher's sizes are not known here, so its memory is not counted."
         for _ in range(steps_down):
             choice = smaller(spec, choice) or choice
         if steps_down:
@@ -126,6 +125,9 @@ class Planner:
         verdict = (
             self._with_estimates(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
         )
+        if doubt := self._doubt(work):
+            verdict.warnings.append(f"Whether it fits has not been checked: {doubt}.")
+        verdict.plan.checked = doubt is None
         verdict.warnings.extend(ineffective_fields(spec))
         if spec.training.share_prefixes and verdict.plan.why_not_shared:
             verdict.warnings.append(f"spec.training.sharePrefixes has no effect: {verdict.plan.why_not_shared}.")
@@ -133,6 +135,14 @@ class Planner:
             verdict.plan.steps_down = steps_down
             verdict.warnings.append(f"Ran out of GPU memory, and stepped down to {_passes(choice)}.")
         return verdict
+
+    def _doubt(self, work: Workload | None) -> str | None:
+        if work is None or (self.spec.distillation and not work.teacher):
+            whose = "teacher's" if work else "model's"
+            return f"the {whose} sizes are not known here. The trainer checks before it fetches any weights"
+        if self.spec.resources.gpu and self.hardware.memory is None:
+            return "the card is not known. Set resources.gpu.type"
+        return None
 
     def _search(self, work: Workload, layouts: list[Layout]) -> tuple[Choice, str]:
         # A layout that is short of memory at its leanest need not be tried in all its other forms.

@@ -13,7 +13,7 @@ class Preset:
     has_weights: bool = True  # at the tokenizer's location
 
 
-def _decoder(kind: str, layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, **more: object) -> Json:
+def decoder(kind: str, layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, **more: object) -> Json:
     return {
         "model_type": kind,
         "num_hidden_layers": layers,
@@ -63,10 +63,10 @@ _BERT = {
 }
 
 PRESETS: dict[PresetName, Preset] = {
-    "llama3-8b": Preset(_decoder("llama", 32, 4096, 14336, 32, 8, **_LLAMA3), "hf://meta-llama/Meta-Llama-3-8B"),
-    "llama3-70b": Preset(_decoder("llama", 80, 8192, 28672, 64, 8, **_LLAMA3), "hf://meta-llama/Meta-Llama-3-70B"),
-    "llama3.2-1b": Preset(_decoder("llama", 16, 2048, 8192, 32, 8, **_LLAMA32), "hf://meta-llama/Llama-3.2-1B"),
-    "qwen2.5-7b": Preset(_decoder("qwen2", 28, 3584, 18944, 28, 4, **_QWEN25), "hf://Qwen/Qwen2.5-7B"),
+    "llama3-8b": Preset(decoder("llama", 32, 4096, 14336, 32, 8, **_LLAMA3), "hf://meta-llama/Meta-Llama-3-8B"),
+    "llama3-70b": Preset(decoder("llama", 80, 8192, 28672, 64, 8, **_LLAMA3), "hf://meta-llama/Meta-Llama-3-70B"),
+    "llama3.2-1b": Preset(decoder("llama", 16, 2048, 8192, 32, 8, **_LLAMA32), "hf://meta-llama/Llama-3.2-1B"),
+    "qwen2.5-7b": Preset(decoder("qwen2", 28, 3584, 18944, 28, 4, **_QWEN25), "hf://Qwen/Qwen2.5-7B"),
     "gpt-124m": Preset(_GPT2, "hf://openai-community/gpt2"),
     "bert-110m": Preset({"model_type": "bert"} | _BERT, "hf://google-bert/bert-base-uncased"),
     "bert-110m-megatron": Preset(

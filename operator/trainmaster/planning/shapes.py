@@ -1,14 +1,12 @@
 """The sizes of a model, read from its config without transformers."""
 
-import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from trainmaster.api.base import Json
-from trainmaster.api.inputs import Model
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.planning.architectures import ARCHITECTURES, UNKNOWN, Architecture
-from trainmaster.planning.presets import PRESETS
 
 _MOST_LAYERS = 4096
 _LARGEST_SIZE = 2**21
@@ -20,26 +18,6 @@ _GPT2_KEYS = {
     "n_inner": "intermediate_size",
     "n_positions": "max_position_embeddings",
 }
-_SMOLLM2_135M = {
-    "model_type": "llama",
-    "num_hidden_layers": 30,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "vocab_size": 49152,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
-_WELL_KNOWN: dict[str, Json] = {
-    r"meta-llama/(Meta-)?Llama-3(\.1)?-8B(-Instruct)?": PRESETS["llama3-8b"].config,
-    r"meta-llama/(Meta-)?Llama-3(\.[13])?-70B(-Instruct)?": PRESETS["llama3-70b"].config,
-    r"meta-llama/Llama-3\.2-1B(-Instruct)?": PRESETS["llama3.2-1b"].config,
-    r"Qwen/Qwen2\.5-7B(-Instruct)?": PRESETS["qwen2.5-7b"].config,
-    r"(openai-community/)?gpt2": PRESETS["gpt-124m"].config,
-    r"(google-bert/)?bert-base-uncased": PRESETS["bert-110m"].config,
-    r"HuggingFaceTB/SmolLM2-135M(-Instruct)?": _SMOLLM2_135M,
-}
 # Settings that Megatron's layers, as they are built here, would silently ignore.
 MEGATRON_NEEDS = {
     "attention_bias": False,
@@ -50,6 +28,14 @@ MEGATRON_NEEDS = {
     "add_cross_attention": False,
 }
 MEGATRON_ROPES = ("default", "llama3", "linear")
+
+
+class Matrices(NamedTuple):
+    """Sums over all that have one name."""
+
+    inputs: float
+    outputs: float
+    size: float
 
 
 @dataclass(frozen=True)
@@ -138,6 +124,29 @@ class Shape:
     def block_matrices(self) -> int:
         return sum(inputs * outputs for inputs, outputs in self.linears.values())
 
+    @property
+    def expert_matrices(self) -> dict[str, Matrices]:
+        return {}
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrices]:
+        """Those of an average block, without its experts."""
+        return {name: Matrices(inputs, outputs, inputs * outputs) for name, (inputs, outputs) in self.linears.items()}
+
+    @property
+    def active_matrices(self) -> float:
+        """The weights of a block that one token is multiplied by."""
+        return self.block_matrices
+
+    @property
+    def largest_block(self) -> int:
+        return self.block_matrices + self.block_vectors
+
+    @property
+    def towers(self) -> int:
+        """Parameters for images and sound, which are held and never run."""
+        return 0
+
     @cached_property
     def block_vectors(self) -> int:
         """Norms and biases."""
@@ -166,7 +175,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.layers * (self.block_matrices + self.block_vectors) + self.outside_blocks
+        return self.layers * (self.block_matrices + self.block_vectors) + self.outside_blocks + self.towers
 
     @cached_property
     def suits_megatron(self) -> bool:
@@ -181,16 +190,11 @@ def _is_size(value: object) -> bool:
 
 def check_limits(config: Json, field: str = "config.") -> None:
     """They lie far above any model that has been trained."""
+    if isinstance(nested := config.get("text_config"), dict):
+        check_limits({key: value for key, value in nested.items() if key != "text_config"}, f"{field}text_config.")
     limits = {"num_hidden_layers": _MOST_LAYERS} | dict.fromkeys(_SIZE_KEYS, _LARGEST_SIZE)
     for key, value in config.items():
         if key == "model_type" and len(str(value)) > 256:
             raise Failure(Reason.INVALID_SPEC, f"spec.model.{field}{key}: longer than 256 characters. Shorten it.")
         if isinstance(value, int | float) and value > (limit := limits.get(_GPT2_KEYS.get(key, key), value)):
             raise Failure(Reason.INVALID_SPEC, f"spec.model.{field}{key}: the limit is {limit:,}. Lower it.")
-
-
-def expected_shape(model: Model) -> Shape | None:
-    """What can be known without reading any file."""
-    repository = (model.source or "").rstrip("/")
-    known = (config for pattern, config in _WELL_KNOWN.items() if re.fullmatch(f"hf://{pattern}", repository))
-    return Shape.of(PRESETS[model.preset].config if model.preset else next(known, {}), model.config)

@@ -1,16 +1,19 @@
 """What the estimates are made from: the job's constants, and one way to run it."""
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from trainmaster.api.recipe import Precision, Recomputation
 from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import Layout
-from trainmaster.planning.shapes import Shape
+from trainmaster.planning.lora_names import ALL_LINEAR, selects, selects_experts
+from trainmaster.planning.shapes import Matrices, Shape
 from trainmaster.planning.sharing import keys_per_token, obstacle_to_sharing
 
 _MASKED_SHARE = 0.15
+_TOKEN_TABLE = re.compile("embed|wte|lm_head")
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,50 @@ class Workload:
         return _MASKED_SHARE if self.shape.architecture.is_encoder else 1.0
 
     @cached_property
-    def adapted(self) -> dict[str, tuple[int, int]]:
-        """The matrices of a block that LoRA wraps."""
+    def adapted_experts(self) -> list[Matrices]:
+        targets = (self.spec.lora and self.spec.lora.target_modules) or ()
+        return [each for name, each in self.shape.expert_matrices.items() if selects_experts(targets, name)]
+
+    @cached_property
+    def adapted(self) -> list[Matrices]:
+        """The linear layers of a block that LoRA wraps."""
         if not self.spec.lora:
-            return {}
-        targets, linears = self.spec.lora.target_modules or (), self.shape.linears
-        named = {name: sizes for name, sizes in linears.items() if any(f".{name}".endswith(f".{t}") for t in targets)}
-        return named or linears
+            return []
+        targets, matrices = self.spec.lora.target_modules or [ALL_LINEAR], self.shape.matrices
+        named = [each for name, each in matrices.items() if ALL_LINEAR in targets or selects(targets, name)]
+        return named if named or self.adapted_experts else list(matrices.values())
 
     @cached_property
     def block_adapter(self) -> int:
-        return self.spec.lora.rank * sum(map(sum, self.adapted.values())) if self.spec.lora else 0
+        """What is trained in a block of a frozen model."""
+        if not (lora := self.spec.lora):
+            return 0
+        whole = [each for name, each in self.shape.matrices.items() if self._is_trained_whole(name)]
+        widths = sum(each.inputs + each.outputs for each in (*self.adapted, *self.adapted_experts))
+        return round(lora.rank * widths + sum(each.size for each in whole))
+
+    def _is_trained_whole(self, name: str) -> bool:
+        return any(f".{module}." in f".{name}." for module in (self.spec.lora and self.spec.lora.also_train) or ())
+
+    @cached_property
+    def quantized(self) -> float:
+        """Of a block's weights."""
+        if not (self.spec.lora and self.spec.lora.quantize):
+            return 0
+        matrices = self.shape.matrices | self.shape.expert_matrices
+        return sum(each.size for name, each in matrices.items() if not self._is_trained_whole(name))
+
+    @cached_property
+    def trains_head(self) -> bool:
+        return not self.spec.freezes_model or bool(self.trained_tables)
+
+    @cached_property
+    def trained_tables(self) -> int:
+        """Parameters of the embeddings and the head that are trained beside an adapter."""
+        if not (lora := self.spec.lora):
+            return 0
+        named = sum(bool(_TOKEN_TABLE.search(name)) for name in lora.also_train or ())
+        return self.shape.embedding * min(2 if self.spec.model.add_tokens else named, 1 if self.shape.tied else 2)
 
     @cached_property
     def prompt_parameters(self) -> int:
@@ -68,8 +104,8 @@ class Workload:
     @cached_property
     def trained_parameters(self) -> int:
         if not self.spec.freezes_model:
-            return self.shape.parameters
-        return self.shape.layers * self.block_adapter + self.prompt_parameters
+            return self.shape.parameters - self.shape.towers
+        return self.shape.layers * self.block_adapter + self.prompt_parameters + self.trained_tables
 
     @cached_property
     def gathered_keys(self) -> int:

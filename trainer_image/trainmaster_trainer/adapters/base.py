@@ -1,6 +1,6 @@
 """What the engine and the export need of an adapter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,11 +15,12 @@ PROMPTS = "virtual_prompts"
 
 def plain_name(name: str) -> str:
     """The name that a frozen tensor had before its layer was wrapped."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 class Adapter(Protocol):
     folders: tuple[str, ...]  # of the output, that `write` fills
+    quantized: Container[str]  # frozen parameters, by their plain names, that `first_value` gives too
     needs_text_settings: bool  # whether its folder gets the tokenizer and the generation settings
 
     def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None: ...

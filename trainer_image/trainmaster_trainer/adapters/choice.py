@@ -9,12 +9,16 @@ from trainmaster_trainer.storage.paths import StoragePath
 
 
 def adapter_for(
-    spec: Spec, model: ModelDescription, base: ModelFiles | None, earlier_prompts: StoragePath | None
+    spec: Spec,
+    model: ModelDescription,
+    base: ModelFiles | None,
+    earlier_prompts: StoragePath | None,
+    earlier_adapter: ModelFiles | None,
 ) -> Adapter | None:
     if spec.lora:
-        from trainmaster_trainer.adapters.lora import LoraAdapter  # PEFT takes a while to import
+        from trainmaster_trainer.adapters.lora.adapter import LoraAdapter  # PEFT takes a while to import
 
-        return LoraAdapter(spec.lora, spec.training.seed, model, base)
+        return LoraAdapter(spec.lora, spec.training.seed, model, base, earlier_adapter)
     if spec.prompt_learning and base:
         return PromptAdapter(spec.prompt_learning, spec.training.seed, model, base, earlier_prompts)
     return None

@@ -30,10 +30,20 @@ class MicroBatch:
     # In a forest, `lengths` are the branches' own, and each branch attends to the tokens at its run of `key_places`.
     key_places: torch.Tensor | None = None
     key_lengths: tuple[int, ...] = ()
+    paths: Sequence[np.ndarray] = ()
 
     @property
     def is_forest(self) -> bool:
         return self.key_places is not None
+
+    def example_places(self) -> Sequence[np.ndarray]:
+        """For each example, the indices of its tokens among the flattened ones."""
+        if self.is_forest or not self.groups:
+            return self.paths if self.groups else ()
+        starts = itertools.accumulate(
+            self.lengths if self.packed else [max(self.lengths)] * len(self.lengths), initial=0
+        )
+        return [np.arange(start, start + length) for start, length in zip(starts, self.lengths, strict=False)]
 
     def _changed(self, change: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         tensors = {field.name: value for field in fields(self) if torch.is_tensor(value := getattr(self, field.name))}
@@ -97,4 +107,5 @@ def collate_forest(groups: Sequence[Group]) -> MicroBatch:
         labels=torch.tensor([each.label for each, _ in labelled], dtype=torch.int64),
         key_places=torch.from_numpy(np.concatenate(forest.branches)),
         key_lengths=tuple(map(len, forest.branches)),
+        paths=forest.paths,
     )

@@ -121,13 +121,12 @@ def sum_over_chunks(chunk_loss: Callable[..., torch.Tensor], most_logits: int, i
 class ChunkedLoss:
     def __init__(self, chunk_loss: Callable[..., torch.Tensor], compiled: bool = False, dynamic: bool = True) -> None:
         """`dynamic`: whether the number of targets differs from pass to pass."""
-        self._chunk_loss, self._logits = _for_passes(chunk_loss, compiled, dynamic), logits_per_chunk(compiled)
+        self._chunk_loss, self._compiled = _for_passes(chunk_loss, compiled, dynamic), compiled
 
     def __call__(self, inputs: HeadInputs, targets: torch.Tensor, factor: float) -> torch.Tensor:
         """The summed loss times `factor`, which is applied before the gradient is rounded to the model's format."""
-        return sum_over_chunks(
-            lambda rows, *rest: self._chunk_loss(targets[rows], *rest) * factor, self._logits, inputs
-        )
+        most = logits_per_chunk(self._compiled, inputs[1].requires_grad)
+        return sum_over_chunks(lambda rows, *rest: self._chunk_loss(targets[rows], *rest) * factor, most, inputs)
 
 
 class ChunkedLogProbs:

@@ -1,5 +1,6 @@
 """A model's or a tokenizer's files, from the hub or a folder."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+# Never read here, but an export needs them to be loaded, or passed on, as its source is.
+FOR_SERVING = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py", "LICENSE*", "NOTICE*")
 _SAMPLE_BYTES = 4 << 20
 
 
@@ -50,9 +53,11 @@ class ModelFiles:
         if not self._repository:
             return self
         with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
-            try:
-                path = hf_hub_download(self._repository, "config.json", revision=self.revision)
-            except RemoteEntryNotFoundError:  # a repository with only a tokenizer
+            for name in ("config.json", "adapter_config.json"):
+                with contextlib.suppress(RemoteEntryNotFoundError):
+                    path = hf_hub_download(self._repository, name, revision=self.revision)
+                    break
+            else:
                 path = hf_hub_download(self._repository, "tokenizer_config.json", revision=self.revision)
         return replace(self, revision=Path(path).parent.name)
 
@@ -66,12 +71,12 @@ class ModelFiles:
 
     def fetch_description(self) -> Path:
         """A local folder with everything but the weights."""
-        return self._fetch([f"*{suffix}" for suffix in _SMALL_SUFFIXES])
+        return self._fetch([f"*{suffix}" for suffix in _SMALL_SUFFIXES] + list(FOR_SERVING))
 
-    def fetch_weights(self) -> list[Path]:
+    def fetch_weights(self, single: str = _SINGLE) -> list[Path]:
         index = self.fetch_description() / _INDEX
         try:
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [_SINGLE]
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [single]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Failure(Reason.UNSUPPORTED_MODEL, f"{self.field}: {_INDEX} is damaged. Copy it again.") from error
         folder = self._fetch(names)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from tokenizers import AddedToken
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.models.files import ModelFiles
@@ -24,3 +25,17 @@ def load_tokenizer(files: ModelFiles) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise Failure(Reason.MODEL_NOT_FOUND, missing)
     return tokenizer
+
+
+def add_tokens(tokenizer: Any, config: Any, texts: list[str]) -> tuple[int, ...]:
+    """Makes room in the config, and returns the new ids. Those that the chat template writes are control tokens."""
+    before, template = len(tokenizer), str(tokenizer.chat_template or "")
+    for text in texts:
+        if not text.strip():
+            raise Failure(Reason.INVALID_SPEC, "spec.model.addTokens: one of them is only white space. Leave it out.")
+    tokenizer.add_tokens([AddedToken(text, special=text in template, normalized=False) for text in texts])
+    text_config = config.get_text_config()
+    for key in ("vocab_size", "vocab_size_per_layer_input"):
+        if size := getattr(text_config, key, None):
+            setattr(text_config, key, max(size, len(tokenizer)))
+    return tuple(range(before, len(tokenizer)))

@@ -1,19 +1,24 @@
 """A model's first weights, by their Hugging Face names. No more than one tensor is ever whole in memory."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.models.anatomy import is_inside, token_tables, towers
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.models.renaming import by_model_names, missing_weight
+from trainmaster_trainer.models.stored import Computed, Stored, read_tensors
 from trainmaster_trainer.runtime.seeds import derive_seed
 
 # Many published BERTs were saved without the sentence head, which is then learned anew.
 MAY_BE_MISSING = re.compile(r"pooler\.|seq_relationship\.")
+_NO_WEIGHTS = re.compile(r"(inv_freq|position_ids|attn\.(masked_)?bias|attention\.(masked_)?bias)$")  # old buffers
 
 
 def assign(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
@@ -29,12 +34,14 @@ def tied_groups(model: torch.nn.Module) -> list[list[str]]:
     return list(groups.values())
 
 
-def missing_weight(name: str) -> Failure:
-    return Failure(
-        Reason.UNSUPPORTED_MODEL,
-        f"spec.model.source: the weights hold no {name} of the shape that the config asks for. "
-        "Check that the folder is whole, and that model.config changes no size.",
-    )
+def _with_new_rows(stored: Stored, count: int, new: tuple[int, ...]) -> torch.Tensor:
+    """New tokens start near the mean of the others, which disturbs the model least. Equal ones would stay equal."""
+    old = stored[...].float()
+    grown = torch.cat([old, old.new_zeros(count - len(old), *old.shape[1:])])
+    spread, mean = torch.std_mean(old[: min(new)], dim=0)
+    noise = torch.randn(len(new), *mean.shape, generator=torch.Generator().manual_seed(0))
+    grown[list(new)] = mean + 0.1 * spread * noise
+    return grown
 
 
 class FirstWeights:
@@ -42,18 +49,22 @@ class FirstWeights:
 
     def __init__(self, model: ModelDescription, files: list[Path], seed: int, device: torch.device) -> None:
         self._skeleton, self._seed, self._device = model.skeleton(), seed, device
-        self._names = {name: names for names in tied_groups(self._skeleton) for name in names}
-        self.slices: dict[str, Any] = {}
-        for file in files:
-            try:
-                content = safe_open(file, framework="pt")
-            except SafetensorError as error:
-                raise Failure(
-                    Reason.UNSUPPORTED_MODEL, f"spec.model.source: {file.name} is damaged ({error}). Copy it again."
-                ) from error
-            self.slices |= {name: content.get_slice(name) for name in content.keys()}  # noqa: SIM118 (not a dict)
         self._head = re.compile(r"(score|classifier)\." if model.has_new_head else "(?!)")
-        self.slices = {name: stored for name, stored in self.slices.items() if not self._head.match(name)}
+        tensors = read_tensors(files, model.origin.config.get("quantization_config"))
+        self._tensors = {name: stored for name, stored in tensors.items() if not self._head.match(name)}
+        self._found, unused = by_model_names(self._skeleton, self._tensors)
+        self.unused = [name for name in unused if not _NO_WEIGHTS.search(name)]
+        self.is_untied = self._stores_own_head()
+        if self.is_untied:  # as from_pretrained does, whatever the config claims
+            model.config.tie_word_embeddings = model.text_config.tie_word_embeddings = False
+            self._skeleton = model.skeleton()
+        self._names = {name: names for names in tied_groups(self._skeleton) for name in names}
+        self._towers = towers(self._skeleton)
+        # Such as layers that predict further tokens, which only a server uses.
+        known_extras = re.compile("|".join(self._skeleton._keys_to_ignore_on_load_unexpected or ()) or "(?!)")
+        self.carried = list(filter(known_extras.search, self.unused)) if model.writes_text else []
+        if model.new_tokens:
+            self._add_rows(model.new_tokens)
         # A shard cut from a tensor of the wrong size could have the right size by chance.
         for name, parameter in self._skeleton.named_parameters():
             if (stored := self.stored(name)) and tuple(stored.get_shape()) != tuple(parameter.shape):
@@ -63,19 +74,46 @@ class FirstWeights:
                     f"{tuple(parameter.shape)}. model.config cannot change the size of pretrained weights.",
                 )
 
+    def _stores_own_head(self) -> bool:
+        table = self._skeleton.get_input_embeddings().weight
+        names = (name for name, value in self._skeleton.named_parameters(remove_duplicate=False) if value is table)
+        copies = [self._found[name] for name in names if name in self._found]
+        return any(not torch.equal(copies[0][...].float(), other[...].float()) for other in copies[1:])
+
+    def _add_rows(self, new: tuple[int, ...]) -> None:
+        for module in token_tables(self._skeleton):
+            for own, parameter in self._skeleton.get_submodule(module).named_parameters(module):
+                for name in self._names[own]:
+                    if (old := self._found.get(name)) and old.get_shape()[0] <= len(parameter):
+                        shape = (len(parameter), *old.get_shape()[1:])
+                        self._found[name] = Computed(shape, partial(_with_new_rows, old, len(parameter), new))
+
+    def remarks(self) -> Iterator[str]:
+        """Where the files and the model differ."""
+        if lost := [name for name in self.unused if name not in self.carried]:
+            yield f"The model has no place for {_listed(lost)}, so the result lacks that."
+        if self.carried:
+            yield f"Training does not use {_listed(self.carried)}. A whole model is exported with that unchanged."
+        if absent := [
+            name for name in self._names if self._found and is_inside(name, self._towers) and not self.stored(name)
+        ]:
+            yield f"The source lacks {_listed(absent)}, so the result has random values there."
+        if self.is_untied:
+            yield "The config ties the head to the embeddings, but the source stores another head, which is used."
+
+    def carried_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self._tensors[name][...]) for name in self.carried)
+
     def stored(self, name: str) -> Any:
-        """The tensor in its file, to be read by slicing. None if it is not there as it is."""
-        for alias in self._names[name]:
-            legacy = alias.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
-            for key in (alias, legacy, alias.removeprefix(f"{self._skeleton.base_model_prefix}.")):
-                if key in self.slices:
-                    return self.slices[key]
-        return None
+        """The parameter or buffer, to be read by slicing. None if the files do not have it."""
+        return next((self._found[alias] for alias in self._names.get(name, [name]) if alias in self._found), None)
 
     def whole(self, name: str) -> torch.Tensor:
         if stored := self.stored(name):
             return stored[...].to(self._device, torch.float32)
-        if self.slices and not (MAY_BE_MISSING.search(name) or self._head.match(name)):
+        if self._tensors and not (
+            MAY_BE_MISSING.search(name) or self._head.match(name) or is_inside(name, self._towers)
+        ):
             raise missing_weight(name)
         return self._random(name)
 
@@ -92,6 +130,11 @@ class FirstWeights:
             self._skeleton._init_weights(self._skeleton.get_submodule(".".join(path[:depth])))
         assign(self._skeleton, name, meta)
         return parameter.detach()
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 4:,} more tensors" if len(names) > 4 else ""
+    return ", ".join(name[:120] for name in names[:4]) + more
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:

@@ -111,7 +111,7 @@ class MetricsLog:
         self._file.write(self._last_line)
 
     def _track(self, metrics: Json, step: int) -> None:
-        scalars = {_tag(key): value for key, value in metrics.items() if key != "step"}
+        scalars = {_tag(key): value for key, value in metrics.items() if key != "step" and not isinstance(value, list)}
         for tag, value in scalars.items():
             self._board.add_scalar(tag, value, step)
         if self._tracker:

@@ -12,11 +12,12 @@ from trainmaster_trainer.adapters.base import Adapter, Tensors
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
-from trainmaster_trainer.output.export import write_model, write_text_settings
+from trainmaster_trainer.output.export import write_model
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.metrics import validation_losses
 from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.output.replacing import read_export, replacing, retire
+from trainmaster_trainer.output.source_files import write_text_settings
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import EXPORTS

@@ -7,6 +7,8 @@ from trainmaster.api.base import Json
 from trainmaster.api.identity import run_settings
 from trainmaster.api.spec import Spec
 from trainmaster.planning.presets import PRESETS, model_location
+from trainmaster_trainer.adapters.base import Adapter
+from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.prompts import table
 from trainmaster_trainer.data.sources import TokenSource
 from trainmaster_trainer.models.chat_template import read_chat_template
@@ -28,18 +30,21 @@ class Identity:
     earlier_prompts: StoragePath | None
     second: ModelFiles | None  # a teacher, or a stated reference
     chat_template: str | None  # if the spec gives its location
+    earlier_adapter: ModelFiles | None
 
     def fetch(self) -> None:
         """Called on one rank of each node, so that the others find the files there."""
         for files in filter(None, (self.model, self.tokenizer, self.second)):
             files.fetch_description()
+        if self.earlier_adapter and (self.earlier_adapter.fetch_description() / "adapter_config.json").exists():
+            self.earlier_adapter.fetch_weights("adapter_model.safetensors")
 
     def describe(self, spec: Spec) -> ModelDescription:
         folder = self.model.fetch_description() if self.model else None
-        model = describe_model(spec, folder, self.tokenizer)
-        if self.chat_template and model.tokenizer:
-            model.tokenizer.chat_template = self.chat_template
-        return model
+        return describe_model(spec, folder, self.tokenizer, self.chat_template)
+
+    def adapter(self, spec: Spec, model: ModelDescription) -> Adapter | None:
+        return adapter_for(spec, model, self.model, self.earlier_prompts, self.earlier_adapter)
 
     def describe_second(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
         return describe_second(spec, model, self.second) if self.second else None
@@ -55,6 +60,7 @@ class Identity:
             spec.data.overlong,
             spec.data.format_options,
             spec.data.special_tokens,
+            *(spec.model.add_tokens or ()),
             *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),
         ]
 
@@ -108,4 +114,7 @@ def find_identity(spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, s
     if location := spec.data.template_location:
         template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
         contents["the content of data.chatTemplate"] = hashlib.sha256(template.encode()).hexdigest()[:16]
-    return Identity(model, tokenizer, inputs, pins, contents, earlier, second, template)
+    adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
+    if adapter:
+        contents["lora.from"] = adapter.identity()
+    return Identity(model, tokenizer, inputs, pins, contents, earlier, second, template, adapter)

@@ -5,7 +5,6 @@ import transformers
 from trainmaster.api.report import Assignment, Outcome
 from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
-from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.profiles import Profiler
@@ -35,7 +34,9 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
     world.on_each_node(identity.fetch)
     model = identity.describe(spec)
     second = identity.describe_second(spec, model)
-    planner = real_planner(spec, model, second, world)
+    adapter = identity.adapter(spec, model)
+    as_adapted = spec.model_copy(update={"lora": getattr(adapter, "settings", None)})  # lora.from has its own rank
+    planner = real_planner(as_adapted, model, second, world)
     if "plan" in earlier and world.on_leader(lambda: has_results(root)):
         planner = planner.keeping(earlier["plan"]["engine"])
     plan = reporter.report.plan = admit(planner).plan
@@ -51,7 +52,7 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
         planner.keeping(plan.engine),
         engine_for(plan, world),
         TASKS[spec.task].rows(spec, model),
-        adapter_for(spec, model, identity.model, identity.earlier_prompts),
+        adapter,
         identity.fingerprint(spec, plan.engine, model.sequence_length),
     )
     world.on_leader(lambda: check_same_run(root, run.earlier_run(root), run.fingerprint))

@@ -17,12 +17,13 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.base import Adapter
-from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.engines.base import Engine, EngineInputs
 from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
+from trainmaster_trainer.models.anatomy import towers
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import FirstWeights
+from trainmaster_trainer.objectives.balancing import with_routing
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.compiled import CompileCache
 from trainmaster_trainer.output.folder import OutputFolder
@@ -81,9 +82,7 @@ class Run:
         self.reporter.enter("PreparingData")
         recipe = identity.recipe(spec, self.model)
         corpus, model = load_corpus(spec, self.task, self.model, identity.inputs, recipe, output, self.world)
-        adapter = (
-            self.adapter if model is self.model else adapter_for(spec, model, identity.model, identity.earlier_prompts)
-        )
+        adapter = self.adapter if model is self.model else identity.adapter(spec, model)
         return replace(self, model=model, adapter=adapter)._train(corpus, output, lock, profiler)
 
     def _train(self, corpus: Corpus, output: OutputFolder, lock: WriterLock | None, profiler: Profiler) -> Outcome:
@@ -121,8 +120,10 @@ class Run:
         compile_cache = CompileCache(output, world) if plan.compiled else None
         if compile_cache:
             compile_cache.restore()
-        engine = self._engine(plan, corpus, output, saved.folder if saved else None)
+        engine, weights = self._engine(plan, corpus, output, saved.folder if saved else None, earlier)
         launch["plan"] = plan.to_json()
+        if weights and (weights.carried or weights.is_untied):
+            launch["needsSource"] = True  # a checkpoint does not say so
         if saved:
             reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
         rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
@@ -196,7 +197,9 @@ class Run:
         self.reporter.enter("LoadingModel")
         return FirstWeights(model, files, self.spec.training.seed, self.world.device)
 
-    def _engine(self, plan: Plan, corpus: Corpus, output: OutputFolder, checkpoint: StoragePath | None) -> Engine:
+    def _engine(
+        self, plan: Plan, corpus: Corpus, output: OutputFolder, checkpoint: StoragePath | None, earlier: Json
+    ) -> tuple[Engine, FirstWeights | None]:
         spec, world, warn = self.spec, self.world, self.reporter.warn
         source, objective = (
             self.identity.model if spec.model.pretrained else None,
@@ -207,18 +210,23 @@ class Run:
             model = self.second or self.model
             weights = self._first_weights(model, self.identity.second or source)
             self.reporter.say("Loading the frozen model")
-            return ShardedFrozenModel(EngineInputs(spec, plan, model, world, objective, None, weights, None, warn))
+            starts_elsewhere = not self.second and spec.lora and (spec.lora.start or spec.lora.quantize)
+            adapter = self.adapter if starts_elsewhere else None  # the reference is the model as it starts
+            return ShardedFrozenModel(EngineInputs(spec, plan, model, world, objective, adapter, weights, None, warn))
 
         objective.prepare(ObjectiveSetup(load_second_model, corpus, self.fingerprint, output, world))
         gc.collect()  # a second model that the objective has not kept goes before this one comes
         torch.cuda.empty_cache()
-        weights = self._first_weights(self.model, source) if self.adapter or not checkpoint else None
+        is_all_saved = not (self.adapter or earlier.get("needsSource") or towers(self.model.skeleton()))
+        weights = None if checkpoint and is_all_saved else self._first_weights(self.model, source)
+        for remark in weights.remarks() if weights else ():
+            (warn if self.model.writes_text else self.reporter.say)(remark)  # another task's head is no surprise
+        objective = with_routing(objective, self.model, warn)
         if self.adapter and weights:
             self.adapter.check_base(weights, corpus.formats, warn)
         self.reporter.enter("LoadingModel")
-        return self.make_engine(
-            EngineInputs(spec, plan, self.model, world, objective, self.adapter, weights, checkpoint, warn)
-        )
+        inputs = EngineInputs(spec, plan, self.model, world, objective, self.adapter, weights, checkpoint, warn)
+        return self.make_engine(inputs), weights
 
 
 def _report_data(corpus: Corpus, schedule: Schedule, reporter: Reporter) -> None:

@@ -13,14 +13,19 @@ from trainmaster.api.base import Json
 from trainmaster.api.inputs import Data
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.chats.conversations import as_turns
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.data.formats import prompt_of, read_chat, shapes_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
-from trainmaster_trainer.models.description import ModelDescription, load_config
+from trainmaster_trainer.engines.base import COMPUTE_DTYPES
+from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
+from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.families import family_of
+from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.weights import FirstWeights
 from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.replacing import read_export
 from trainmaster_trainer.startup.identity import find_model
@@ -57,7 +62,7 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     folder = (root / newest).fetch()
     if spec.kind.classifies:
         return _classify(spec, run, volumes, folder, prompt)
-    model = _load(folder) if newest == "model" else _load_with_adapter(spec, run, volumes, folder)
+    model = _load(folder) if newest == "model" else load_base(spec, run, volumes, folder)
     return _answer(model, folder, prompt, run["formats"][0], spec.data, max_tokens)
 
 
@@ -97,35 +102,48 @@ def _classify(spec: Spec, run: Json, volumes: dict[str, str], folder: Path, prom
     if (folder / "config.json").exists():
         model = _load(folder, kind)
     else:
-        model = _load_with_adapter(spec, run, volumes, folder, kind, num_labels=len(labels))
+        model = load_base(spec, run, volumes, folder, len(labels))
     row = read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
     limit = {"truncation": True, "max_length": run["fingerprint"]["training.sequenceLength"]}
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts_of(row), **limit, return_tensors="pt")
     return labels[model(**inputs.to(model.device)).logits[0].argmax()]
 
 
-def _load(folder: Any, kind: str = "AutoModelForCausalLM", **options: Any) -> Any:
+def _load(folder: Any, kind: str | None = None) -> Any:
     on_gpu = torch.cuda.is_available()
-    dtype = "auto" if on_gpu else torch.float32
-    return getattr(transformers, kind).from_pretrained(folder, dtype=dtype, **options).to("cuda" if on_gpu else "cpu")
+    auto = getattr(transformers, kind or family_of(transformers.AutoConfig.from_pretrained(folder)).auto_class)
+    return auto.from_pretrained(folder, dtype="auto" if on_gpu else torch.float32).to("cuda" if on_gpu else "cpu")
 
 
-def load_base(spec: Spec, run: Json, volumes: dict[str, str], *kind: str, **changes: Any) -> Any:
+def load_base(
+    spec: Spec, run: Json, volumes: dict[str, str], adapter_folder: Path | None = None, labels: int = 0
+) -> Any:
+    """As it was trained on: quantized if it was, and with any added tokens."""
     files = find_model(spec, volumes, run["pins"])
     if files is None or not spec.model.pretrained:
         raise Failure(
             Reason.MODEL_NOT_FOUND, "The frozen model had random weights, which are stored nowhere. Set lora.merge."
         )
-    folder = files.fetch_weights()[0].parent
-    config = load_config(spec, folder)
-    config.update(changes)
-    return _load(folder, *kind, config=config, ignore_mismatched_sizes=bool(changes))
-
-
-def _load_with_adapter(spec: Spec, run: Json, volumes: dict[str, str], folder: Any, *kind: str, **changes: Any) -> Any:
-    import peft
-
-    return peft.PeftModel.from_pretrained(load_base(spec, run, volumes, *kind, **changes), folder)
+    tokenizer = replace(files, location=spec.model.tokenizer, revision=None) if spec.model.tokenizer else files
+    described = describe_model(spec, files.fetch_description(), tokenizer if spec.model.add_tokens else None)
+    if labels:
+        described.config.num_labels = labels
+        described = replace(described, has_new_head=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = COMPUTE_DTYPES[run["plan"]["precision"]] if device.type == "cuda" else torch.float32
+    weights = FirstWeights(described, files.fetch_weights(), 0, device)
+    trained = ModelFiles("OUTPUT", str(adapter_folder), {})
+    adapter, model = (
+        adapter_for(spec, described, files, None, trained) if adapter_folder else None,
+        described.skeleton(dtype),
+    )
+    build_buffers(model.requires_grad_(False), device)
+    if adapter:
+        adapter.attach(model)
+    materialize(model, weights, adapter, device)
+    for parameter in model.parameters():
+        parameter.requires_grad_(False).data = parameter.data.to(dtype)
+    return model.eval()
 
 
 def read_prompt_row(prompt: str) -> Row | None:

@@ -53,7 +53,7 @@ class ProgressLog:
         self._note(state, prefixed("test", _besides_loss(metrics)))
 
     def _note(self, state: LoopState, metrics: dict[str, float]) -> None:
-        state.metrics = state.metrics | metrics
+        state.metrics = state.metrics | _scalars(metrics)
         self.report(state)
 
     def report(self, state: LoopState) -> None:
@@ -72,5 +72,10 @@ def _besides_loss(metrics: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if name != "loss"}
 
 
+def _scalars(metrics: dict[str, float]) -> dict[str, float]:
+    """Lists, such as the experts' loads, go to metrics.jsonl alone."""
+    return {name: value for name, value in metrics.items() if not isinstance(value, list)}
+
+
 def _listed(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return "  ".join(f"{name} {value:.4f}" for name, value in _scalars(metrics).items())

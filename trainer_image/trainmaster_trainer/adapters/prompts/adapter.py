@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,7 +18,8 @@ from trainmaster_trainer.adapters.prompts.table import SAMPLE_LENGTH, Base, Prom
 from trainmaster_trainer.data.tokenizing import encode
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.weights import FirstWeights, missing_weight, write_tensors
+from trainmaster_trainer.models.renaming import missing_weight
+from trainmaster_trainer.models.weights import FirstWeights, write_tensors
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -26,6 +27,7 @@ _RESTORE_FROM = "spec.promptLearning.restoreFrom"
 
 
 class PromptAdapter:
+    quantized: Container[str] = ()
     needs_text_settings = False
 
     def __init__(

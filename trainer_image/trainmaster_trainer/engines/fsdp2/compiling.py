@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trainmaster_trainer.engines.attention import Pack
+from trainmaster_trainer.engines.fsdp2.routing import Routing
 
 _aten = torch.ops.aten
 _KEPT_WHEN_SELECTIVE = [
@@ -36,6 +37,17 @@ def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: A
     return forward(hidden, *others, **named)
 
 
+def _hiding_gradients(block: torch.nn.Module, forward: Any, *arguments: Any, **named: Any) -> Any:
+    """Between passes FSDP may keep fp32 gradients on 16-bit weights, which stops the compiler."""
+    held = [(each, each.grad) for each in block.parameters() if each.grad is not None]
+    for parameter, _ in held:
+        parameter.grad = None
+    output = forward(*arguments, **named)
+    for parameter, gradient in held:
+        parameter.grad = gradient
+    return output
+
+
 def _noting_if_eager(eager: set[int], number: int, forward: Any, *arguments: Any, **named: Any) -> Any:
     if not torch.compiler.is_compiling():
         eager.add(number)
@@ -44,7 +56,8 @@ def _noting_if_eager(eager: set[int], number: int, forward: Any, *arguments: Any
 
 def _recomputed(forward: Any, mode: str) -> Any:
     if mode == "selective":
-        contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE)
+        quantized = [torch.ops.trainmaster.nf4_product.default] if hasattr(torch.ops.trainmaster, "nf4_product") else []
+        contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE + quantized)
         return partial(checkpoint, forward, use_reentrant=False, context_fn=contexts)
     return partial(checkpoint, forward, use_reentrant=False) if mode == "full" else forward
 
@@ -53,19 +66,29 @@ class Blocks:
     """Wraps each `forward`, which leaves FSDP's hooks outside. All blocks, and all sizes of pack, share one graph."""
 
     def __init__(
-        self, blocks: list[torch.nn.Module], recomputation: str, compiled: bool, dynamic: bool, packed: bool
+        self,
+        blocks: list[torch.nn.Module],
+        recomputation: str,
+        compiled: bool,
+        dynamic: bool,
+        packed: bool,
+        routing: Routing | None,
     ) -> None:
         self._count, self._eager, self._compiled = len(blocks), set[int](), compiled
         # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
         # alone for that, though the backward pass has no need of it.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         for number, block in enumerate(blocks):
-            if not compiled:
-                block.forward = _recomputed(block.forward, recomputation)
-                continue
-            forward: Any = partial(_noting_if_eager, self._eager, number, block.forward)
-            forward = torch.compile(_recomputed(forward, recomputation))
-            block.forward = partial(_for_any_length, forward, packed) if dynamic else forward
+            forward: Any = routing.returning(block.forward) if routing else block.forward
+            if compiled:
+                forward = partial(_noting_if_eager, self._eager, number, forward)
+                forward = torch.compile(_recomputed(forward, recomputation))
+                forward = (
+                    partial(_hiding_gradients, block, partial(_for_any_length, forward, packed)) if dynamic else forward
+                )
+            else:
+                forward = _recomputed(forward, recomputation)
+            block.forward = routing.collecting(forward) if routing else forward
 
     def shortfall(self, on_gpu: bool) -> str | None:
         """What has run so far with less compilation than was planned."""

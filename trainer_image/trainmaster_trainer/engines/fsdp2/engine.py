@@ -20,20 +20,26 @@ from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
-from trainmaster_trainer.engines.fsdp2.writing import write_state
+from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
 from trainmaster_trainer.engines.stepping import SteppingEngine
+from trainmaster_trainer.models.anatomy import is_inside, text_only_naming
 from trainmaster_trainer.models.weights import tied_groups
 from trainmaster_trainer.objectives.base import Factors
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
 
+_AFTER_THE_MODULE = re.compile(r"(?:(\.\d+)|\.base_layer|\.lora_[AB])\..*")  # a block, or an adapted layer
+
 
 class Fsdp2Engine(SteppingEngine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
         plan, world, self._adapter = inputs.plan, inputs.world, inputs.adapter
-        self._sharded = ShardedModel(inputs)
+        self._sharded, self._source = (
+            ShardedModel(inputs),
+            inputs.weights if inputs.weights and inputs.weights.carried else None,
+        )
         self._model, self._root = self._sharded.module, self._sharded.root
         self._has_dropout, self._keep_gathered = inputs.spec.kind.has_dropout, plan.keep_gathered
         self._trained = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
@@ -115,7 +121,7 @@ class Fsdp2Engine(SteppingEngine):
         tensors = {
             name: tensor
             for name, tensor in self._stored_tensors().items()
-            if not self._adapter or name in self._trained
+            if name in self._trained or not (self._adapter or is_inside(name, self._sharded.towers))
         }
         return {"model": tensors, "optimizer": self._optimizer.state, "loss_scale": scale}
 
@@ -132,6 +138,11 @@ class Fsdp2Engine(SteppingEngine):
 
     def load(self, folder: StoragePath) -> None:
         state = self._state()
+        if self._sharded.towers and f"model.{next(iter(self._trained))}" not in stored_keys(folder):
+            rename = text_only_naming(self._model)  # the first release trained some in their text-only class
+            state |= {
+                part: {rename(name): value for name, value in state[part].items()} for part in ("model", "optimizer")
+            }
         dcp.load(state, checkpoint_id=folder.url, process_group=self._world.control)
         self._scale.restore(state["loss_scale"].tolist())
 
@@ -143,8 +154,9 @@ class Fsdp2Engine(SteppingEngine):
         # A module at a time, because some models store several of its tensors as one, or one as several.
         tensors = self._stored_tensors().items()
         self._model._weight_conversions = None  # the same names whether or not this launch read the source
-        for _, group in itertools.groupby(tensors, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        for _, group in itertools.groupby(tensors, key=lambda item: _AFTER_THE_MODULE.sub(r"\1", item[0])):
             whole = {name: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for name, tensor in group}
             yield from revert_weight_conversion(
                 self._model, self._adapter.merged(whole) if self._adapter else whole
             ).items()
+        yield from self._source.carried_tensors() if self._source else ()

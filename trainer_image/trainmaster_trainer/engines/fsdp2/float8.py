@@ -13,7 +13,7 @@ from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.planning.layout import FP8_ALIGNMENT
-from trainmaster_trainer.engines.fsdp2.sharding import find_blocks
+from trainmaster_trainer.models.anatomy import find_blocks
 
 
 def _is_aligned(layer: torch.nn.Linear) -> bool:

@@ -1,15 +1,14 @@
-"""Fills a sharded model on the meta device. Of pretrained weights each rank reads only its own shards."""
+"""Fills a model on the meta device. Of a sharded model's pretrained weights each rank keeps only its own shards."""
 
 from typing import Any
 
 import torch
-from torch.distributed.tensor import distribute_tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.modeling_utils import LoadStateDictConfig
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.core_model_loading import DtensorShardOperation, _dtensor_from_local_like
 
 from trainmaster_trainer.adapters.base import Adapter, plain_name
 from trainmaster_trainer.models.weights import FirstWeights, assign, tied_groups
+from trainmaster_trainer.runtime import liveness
 
 
 def build_buffers(model: Any, device: torch.device) -> None:
@@ -19,33 +18,37 @@ def build_buffers(model: Any, device: torch.device) -> None:
     model.initialize_weights()
 
 
+@torch.no_grad()
 def materialize(model: Any, weights: FirstWeights | None, adapter: Adapter | None, device: torch.device) -> None:
     """Without weights it only allocates, for a checkpoint to be loaded into."""
-    groups = tied_groups(model)
-    if weights and weights.slices:
-        settings = LoadStateDictConfig(
-            device_map={"": device}, dtype=torch.float32, weight_mapping=get_model_conversion_mapping(model)
+    for names in tied_groups(model):
+        meta = model.get_parameter(names[0])
+        value = (
+            _first_value(names[0], meta, weights, adapter, device) if weights else torch.empty_like(meta, device=device)
         )
-        wrapped = {
-            names[0]: weights.stored(plain_name(names[0])) for names in groups if plain_name(names[0]) != names[0]
-        }
-        renamed = {name: stored for name, stored in wrapped.items() if stored}
-        convert_and_load_state_dict_in_model(model, weights.slices | renamed, settings)
-    for names in groups:
-        copies = [model.get_parameter(name) for name in names]
-        parameter = next((copy for copy in copies if not copy.to_local().is_meta), None)
-        if parameter is None:
-            meta = copies[0]
-            if weights:
-                whole = (
-                    adapter.first_value(names[0], meta.shape, weights)
-                    if adapter and meta.requires_grad
-                    else weights.whole(plain_name(names[0]))
-                )
-                whole = whole.to(device, meta.dtype)
-                value = distribute_tensor(whole, meta.device_mesh, meta.placements, src_data_rank=None).clone()
-            else:
-                value = torch.empty_like(meta, device=device)
-            parameter = torch.nn.Parameter(value, meta.requires_grad)
-        for name in names:  # loading replaces parameters one by one, which unties them
+        parameter = torch.nn.Parameter(value, meta.requires_grad)
+        for name in names:
             assign(model, name, parameter)
+        liveness.tick()
+    for name, buffer in model.named_buffers() if weights else ():
+        if weights and (stored := weights.stored(plain_name(name))):
+            buffer.copy_(stored[...])
+
+
+def _first_value(
+    name: str, meta: torch.Tensor, weights: FirstWeights, adapter: Adapter | None, device: torch.device
+) -> torch.Tensor:
+    own = {"device": device, "dtype": meta.dtype, "copy": True, "memory_format": torch.contiguous_format}
+    if adapter and (meta.requires_grad or plain_name(name) in adapter.quantized):
+        whole = adapter.first_value(name, meta.shape, weights)
+    elif not (stored := weights.stored(plain_name(name))):
+        whole = weights.whole(plain_name(name))
+    elif isinstance(meta, DTensor):
+        return _dtensor_from_local_like(DtensorShardOperation(meta).shard_tensor(stored).to(**own), meta)
+    else:
+        whole = stored[...]
+    if not isinstance(meta, DTensor):
+        return whole.to(**own)  # type: ignore[call-overload]
+    return distribute_tensor(
+        whole.to(device, meta.dtype), meta.device_mesh, meta.placements, src_data_rank=None
+    ).clone()

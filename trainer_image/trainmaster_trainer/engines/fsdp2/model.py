@@ -13,10 +13,13 @@ from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.fsdp2.compiling import Blocks
 from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
 from trainmaster_trainer.engines.fsdp2.outputs import Root
-from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths, obstacle_in_a_forest
-from trainmaster_trainer.engines.fsdp2.sharding import find_blocks, shard
+from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths, obstacle_in_a_forest, rope_depends_on_length
+from trainmaster_trainer.engines.fsdp2.routing import Routing
+from trainmaster_trainer.engines.fsdp2.sharding import shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
+from trainmaster_trainer.models.anatomy import expert_modules, find_blocks, is_inside, towers
+from trainmaster_trainer.objectives.balancing import balancing_weight
 
 
 class ShardedModel:
@@ -34,9 +37,9 @@ class ShardedModel:
 
             layers = float8.convert_blocks(self.module, inputs.warn)
             self._probing = lambda: float8.without_float8(layers)
-        if inputs.adapter or frozen:
-            # Weights that never change need no fp32 master.
-            for parameter in self.module.parameters():
+        self.towers, self._experts = towers(self.module), [] if frozen else list(expert_modules(self.module))
+        for name, parameter in self.module.named_parameters():
+            if inputs.adapter or frozen or is_inside(name, self.towers):  # what never changes needs no fp32 master
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
         if inputs.adapter:
             inputs.adapter.attach(self.module)
@@ -67,7 +70,10 @@ class ShardedModel:
         self.reshard()
         compiled, dynamic = inputs.compiled, inputs.shapes_vary
         recomputation = inputs.plan.activation_checkpointing
-        self.blocks = Blocks(find_blocks(self.module), recomputation, compiled, dynamic, self.is_packed)
+        if self._experts:
+            self.root.routing = Routing(self.module, self._experts, bool(balancing_weight(inputs.model.text_config)))
+        blocks = find_blocks(self.module)
+        self.blocks = Blocks(blocks, recomputation, compiled, dynamic, self.is_packed, self.root.routing)
         self.root.token_loss = ChunkedLoss(self.root.head.loss, compiled, dynamic)
         self.root.token_log_probs = ChunkedLogProbs(self.root.head, compiled)
         return obstacle
@@ -77,6 +83,8 @@ class ShardedModel:
         rank, size = world.rank // plan.tensor, plan.micro_batch_size
         per_row = self._inputs.spec.kind.examples_per_row
         size *= per_row if self.is_packed else 1  # padded passes count rows
+        if self._inputs.shapes_vary and rope_depends_on_length(self._inputs.model.text_config, length):
+            size = 1
         keys = keys_per_token(self._inputs.model.shape) if plan.share_prefixes and not self.why_not_shared else 0
         return Batching(rank, plan.data_parallel, size, length, self.is_packed, 1, world.on_gpu, per_row > 1, keys)
 

@@ -12,6 +12,7 @@ from trainmaster.planning.memory import DISTILLED_LOGITS
 from trainmaster_trainer.adapters.base import PROMPTS
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, VarlenKernel
+from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.models.families import family_of
 
@@ -33,6 +34,7 @@ class Root(torch.nn.Module):
         self.use_own_head = classifies or isinstance(model.get_output_embeddings(), torch.nn.Linear)
         self._plain_attention = model.config._attn_implementation
         self._sequence_length, self._kernel = sequence_length, kernel
+        self.routing: Routing | None = None
 
     def use_packed_attention(self, packed: bool) -> None:
         self.model.config._attn_implementation = PACKED_ATTENTION if packed else self._plain_attention
@@ -92,6 +94,14 @@ class Outputs:
     def logits(self, rows: slice = slice(None)) -> torch.Tensor:
         hidden, weight, bias = self._head_inputs(rows)
         return self.root.head.logits(hidden, weight, bias) if hidden.shape[-1] == weight.shape[1] else hidden
+
+    def routing(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        assert self.root.routing
+        found = [each.flatten(0, -2) for each in self.root.routing.found]
+        self.root.routing.found.clear()
+        return [each for each in found if not each.is_floating_point()], [
+            each for each in found if each.is_floating_point()
+        ]
 
     def pooled(self) -> torch.Tensor:
         family = self.root.family

@@ -3,20 +3,31 @@
 They assume things about a model that hold for most, and a model for which they fail would silently train wrongly.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.batches import collate, collate_forest
 from trainmaster_trainer.data.examples import IGNORED, Example
 from trainmaster_trainer.engines.fsdp2.outputs import Outputs, Root
+from trainmaster_trainer.models.anatomy import text_modules
 from trainmaster_trainer.runtime.world import World
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+_OF_A_MODEL = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)  # and not of a GPU
 
 
-def _obstacle_to_packing(model: Any) -> str | None:
+def rope_depends_on_length(config: Any, length: int) -> bool:
+    """LongRoPE chooses its frequencies by the longest example of a pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0)
+
+
+def _obstacle_to_packing(model: Any, length: int) -> str | None:
     config = model.config.get_text_config()
     if not (model._supports_attention_backend and model._supports_sdpa) or getattr(
         config, "attn_logit_softcapping", None
@@ -24,7 +35,23 @@ def _obstacle_to_packing(model: Any) -> str | None:
         return "its attention cannot be replaced"
     if others := set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
         return f"it has layers of type {', '.join(sorted(others))}"
-    return None
+    if any(isinstance(module, torch.nn.Conv1d) or hasattr(module, "A_log") for module in text_modules(model).values()):
+        return "it has recurrent layers"
+    return "its RoPE depends on the longest example of a pass" if rope_depends_on_length(config, length) else None
+
+
+@contextlib.contextmanager
+def _with_small_windows(model: Any, length: int) -> Iterator[None]:
+    """So that a few tokens reach past them. Some models apply a window only through a mask, which a pack lacks."""
+    owners = (model.config.get_text_config(), *text_modules(model).values())
+    found = [
+        (each, size) for each in owners if type(size := vars(each).get("sliding_window")) is int and 2 < size < length
+    ]
+    for owner, _ in found:
+        owner.sliding_window = 2
+    yield
+    for owner, size in found:
+        owner.sliding_window = size
 
 
 @torch.no_grad()
@@ -34,32 +61,43 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
     vocabulary, padding = config.vocab_size, getattr(config, "pad_token_id", None)
     first, other, last = np.random.default_rng(0).integers(vocabulary, size=(3, min(length, 6)))
     last[last == padding] = first[0]  # RoBERTa gives that token no position
-    subject = Example(last, last, label=0, label_place=0 if root.family.is_encoder else len(last) - 1)
     read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
 
-    def logits(*before: np.ndarray) -> torch.Tensor:
+    def logits(*before: np.ndarray, tokens: np.ndarray = last) -> torch.Tensor:
         root.use_packed_attention(bool(before))
-        examples = [*(Example(tokens, np.full_like(tokens, IGNORED)) for tokens in before), subject]
+        subject = Example(tokens, tokens, label=0, label_place=0 if root.family.is_encoder else len(tokens) - 1)
+        examples = [*(Example(each, np.full_like(each, IGNORED)) for each in before), subject]
         return root(collate([(each,) for each in examples], bool(before)).to(world.device), read)
 
     def differ(one: torch.Tensor, another: torch.Tensor, tolerance: float) -> bool:
         close = one.shape == another.shape and bool((one - another).norm() <= tolerance * another.norm())
         return world.any(not close)[0]
 
+    def refusal(problem: str) -> Failure:
+        return Failure(Reason.UNSUPPORTED_MODEL, f"spec.model.source: a {config.model_type} model {problem}")
+
     rounding = 1e-3 if dtype == torch.float32 else 0.1
     has_linear_head, root.use_own_head = root.use_own_head, root.classifies
-    reference = logits()
-    root.use_own_head = has_linear_head
-    if has_linear_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):
+    try:
+        reference = logits()
+    except _OF_A_MODEL as error:
+        raise refusal(f"cannot be run here ({type(error).__name__}: {str(error)[:300]}).") from error
+    if not (root.classifies or root.family.is_encoder) and reference.isfinite().all():
+        is_earlier = np.arange(len(last)) < (half := len(last) // 2)
+        if differ(logits(tokens=np.where(is_earlier, last, other))[:half], reference[:half], rounding):
+            raise refusal("lets tokens see those that follow, so it cannot learn to predict them. Use a causal one.")
+    root.use_own_head = has_linear_head and root.model.base_model is not root.model
+    if root.use_own_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):
         root.use_own_head = False
 
-    obstacle = _obstacle_to_packing(root.model) if want_packing else None
+    obstacle = _obstacle_to_packing(root.model, length) if want_packing else None
     if want_packing and not obstacle:
-        packed = logits(first)
-        if differ(logits(other), packed, rounding / 10):
-            obstacle = "one example would see another"
-        elif differ(packed, reference, rounding):
-            obstacle = "packed examples would get other logits"
+        with _with_small_windows(root.model, length):
+            packed = logits(first)
+            if differ(logits(other), packed, rounding / 10):
+                obstacle = "one example would see another"
+            elif differ(packed, logits(), rounding):
+                obstacle = "packed examples would get other logits"
     root.use_packed_attention(want_packing and not obstacle)
     return obstacle
 

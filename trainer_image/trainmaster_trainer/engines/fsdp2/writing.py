@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -42,3 +42,7 @@ def write_state(state: dict[str, Any], folder: StoragePath, group: Any) -> dict[
     writer.fs.create_stream = checksumming
     dcp.save(state, storage_writer=writer, process_group=group)
     return {name: checksum for name, checksum in checksums.items() if name.endswith(".distcp")}
+
+
+def stored_keys(folder: StoragePath) -> set[str]:
+    return set(FsspecReader(folder.url).read_metadata().state_dict_metadata)

@@ -2,14 +2,21 @@
 
 from typing import Any
 
+import transformers
+
 from trainmaster_trainer.models.families.base import Family
 from trainmaster_trainer.models.families.bert import Bert, MegatronBert
+from trainmaster_trainer.models.families.mamba import Mamba
+from trainmaster_trainer.models.families.multimodal import Multimodal
 from trainmaster_trainer.models.families.roberta import Roberta
 
 __all__ = ["Family", "family_of"]
 _FAMILIES: dict[str, Family] = {"bert": Bert(), "megatron-bert": MegatronBert()}
 _FAMILIES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta())
+_FAMILIES |= dict.fromkeys(("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"), Mamba())
 
 
 def family_of(config: Any) -> Family:
+    if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return Multimodal()
     return _FAMILIES.get(config.model_type) or Family()

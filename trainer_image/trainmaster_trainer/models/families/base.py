@@ -10,6 +10,11 @@ class Family:
     is_encoder = False
     has_sentence_head = False
     class_head: tuple[str, ...] = ("score",)  # the modules that a classifier has besides the base model
+    reads_weights_of: tuple[str, ...] = ()  # linear layers that it does not call, so that no adapter can wrap them
+
+    def towers(self, model: Any) -> list[str]:
+        """The modules that serve other inputs than text."""
+        return []
 
     def first_position(self, config: Any) -> int:
         return 0

@@ -1,0 +1,82 @@
+"""Each model family, and each kind of adapter, trains and exports on CUDA."""
+
+import json
+import struct
+
+import pytest
+import torch
+import transformers
+
+from tests.gpu_path.checks import assert_steady
+from tests.support.architectures import FAMILIES, LAYERS, on_rows, save_tiny, token_rows
+from tests.support.jobs import merged, write_rows
+from trainmaster.planning.presets import PRESETS
+
+pytestmark = pytest.mark.null_gpu
+RECOMPUTED = {"training": {"activationCheckpointing": "full"}}
+QLORA = {"lora": {"quantize": "nf4", "merge": True}}
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", token_rows(range(10, 50, 2)))
+    return lambda kind: on_rows(save_tiny(kind, tmp_path / kind), rows)
+
+
+@pytest.mark.parametrize(
+    "adapter", [{}, pytest.param({"lora": {}}, marks=pytest.mark.acceptance)], ids=["full", "lora"]
+)
+@pytest.mark.parametrize("kind", FAMILIES.values())
+def test_each_family_runs(on_gpus, tiny, kind, adapter):
+    result = on_gpus(**merged(tiny(kind), RECOMPUTED | adapter)).result
+    assert (len(result.losses), result.report.plan.checked) == (3, True)
+    assert not [text for text in result.report.warnings or () if "ompil" in text]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", QLORA | {"gpus": 2, "card": "rtx-4090", "backend": "inductor"}),
+        ("qwen3_moe", merged(QLORA, {"lora": {"targetModules": ["all-linear", "experts"]}})),
+        ("mixtral", RECOMPUTED | {"gpus": 2, "model": {"config": {"output_router_logits": True}}}),
+    ],
+    ids=["qlora", "quantized and adapted experts", "balancing loss"],
+)
+def test_it_is_steady(on_gpus, tiny, kind, changes):
+    schedule = {"data": {"validationFraction": 0.2}, "evaluation": {"everySteps": 3}, "training": {"maxSteps": 6}}
+    seen = on_gpus(**merged(merged(tiny(kind), schedule), changes))
+    assert_steady(seen.ranks, seen.result.report.plan, LAYERS, models=2)
+
+
+def write_empty_model(folder, config):
+    """A sparse file of zeros, so that loading is real and the disk is not."""
+    config = transformers.AutoConfig.for_model(**config)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+    return str(folder)
+
+
+@pytest.mark.acceptance
+def test_qlora_of_llama_8b_peaks_under_7_4_gib_loading_included(on_gpus, data, tmp_path):
+    rows = [{"input_ids": [number] * 2048, "labels": [number] * 2048} for number in range(1, 9)]
+    settings = {
+        "model": {
+            "source": write_empty_model(tmp_path / "llama", PRESETS["llama3-8b"].config),
+            "tokenizer": str(data / "llama"),
+        },
+        "lora": {"rank": 8, "quantize": "nf4"},
+        "data": {"train": [{"source": write_rows(tmp_path / "rows.jsonl", rows)}]},
+        "training": {"globalBatchSize": 2, "microBatchSize": 2, "sequenceLength": 2048},
+    }
+    peak = on_gpus(
+        card="rtx-4090", backend="inductor", **merged(settings, RECOMPUTED)
+    ).result.report.progress.peak_memory_bytes
+    print(f"{peak / 2**30:.2f} GiB")
+    assert peak < 7.4 * 2**30

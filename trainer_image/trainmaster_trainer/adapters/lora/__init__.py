@@ -1,0 +1,1 @@
+"""LoRA and QLoRA, through PEFT's layers and in PEFT's format."""

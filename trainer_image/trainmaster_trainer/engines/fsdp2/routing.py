@@ -1,0 +1,54 @@
+"""Brings out of each block which experts its tokens went to, also where it is compiled or recomputed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+Forward = Callable[..., Any]
+
+
+def _noting_choices(seen: list[torch.Tensor], forward: Forward, *inputs: Any, **named: Any) -> Any:
+    seen.append(inputs[1] if len(inputs) > 1 else named["top_k_index"])
+    return forward(*inputs, **named)
+
+
+def _noting_logits(seen: list[torch.Tensor], index: int, forward: Forward, *inputs: Any, **named: Any) -> Any:
+    output = forward(*inputs, **named)
+    seen.append(output[index] if isinstance(output, tuple) else output)
+    return output
+
+
+def _returning(seen: list[torch.Tensor], forward: Forward, *inputs: Any, **named: Any) -> Any:
+    seen.clear()  # recomputation stops half-way
+    output = forward(*inputs, **named), tuple(seen)
+    seen.clear()
+    return output
+
+
+def _collecting(found: list[torch.Tensor], forward: Forward, *inputs: Any, **named: Any) -> Any:
+    output, tensors = forward(*inputs, **named)
+    found += tensors
+    return output
+
+
+class Routing:
+    def __init__(self, model: Any, experts: list[str], with_logits: bool) -> None:
+        self._seen: list[torch.Tensor] = []
+        self.found: list[torch.Tensor] = []  # in this pass
+        for module in map(model.get_submodule, experts):
+            module.forward = partial(_noting_choices, self._seen, module.forward)
+        if with_logits and (recorder := (model.get_decoder()._can_record_outputs or {}).get("router_logits")):
+            kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
+            for name, module in model.named_modules():
+                if isinstance(module, kind) and (getattr(recorder, "layer_name", None) or "") in name:
+                    module.forward = partial(_noting_logits, self._seen, index, module.forward)
+
+    def returning(self, forward: Forward) -> Forward:
+        """Goes directly around a block, and makes what was seen part of its result."""
+        return partial(_returning, self._seen, forward)
+
+    def collecting(self, forward: Forward) -> Forward:
+        """Goes around everything else, and takes it out again."""
+        return partial(_collecting, self.found, forward)

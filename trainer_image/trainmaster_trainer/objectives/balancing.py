@@ -1,0 +1,80 @@
+"""Adds to any objective a mixture of experts' balancing loss, and the experts' loads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+import torch
+
+from trainmaster_trainer.data.batches import MicroBatch
+from trainmaster_trainer.data.examples import GroupSize
+from trainmaster_trainer.models.anatomy import expert_modules
+from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, as_sums
+
+
+class RoutedOutputs(Protocol):
+    def routing(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """For each layer with experts: each token's chosen ones, and if the loss is on, the router's logits."""
+
+
+def balancing_weight(config: Any) -> float:
+    """As in transformers, the loss is on where the config asks for the routers' logits."""
+    return bool(getattr(config, "output_router_logits", False)) * (getattr(config, "router_aux_loss_coef", None) or 0)
+
+
+def with_routing(objective: Objective, model: ModelDescription, warn: Callable[[str], None]) -> Objective:
+    experts, weight = list(expert_modules(model.skeleton()).values()), balancing_weight(model.text_config)
+    if weight and not experts:
+        warn("The balancing loss is left out, because this model's experts are not in transformers' common form.")
+    elif experts and not weight and getattr(model.text_config, "router_aux_loss_coef", None):
+        warn("The experts' balancing loss is off, as its config says. model.config.output_router_logits: true adds it.")
+    return Balanced(objective, weight, len(experts), experts[0].num_experts) if experts else objective
+
+
+@dataclass
+class Balanced(Objective):
+    """The loss is a product of two means over tokens. They are taken within each example, so no batching changes it."""
+
+    inner: Objective
+    weight: float
+    layers: int
+    experts: int
+
+    def __post_init__(self) -> None:
+        self.width = self.inner.width + 1 + self.layers * self.experts
+
+    def counts(self, group: GroupSize) -> Counts:
+        return self.inner.counts(group) | {"routedTokens": sum(size.tokens for size in group)}
+
+    def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+        choices, logits = cast(RoutedOutputs, outputs).routing()
+        loss, sums = self.inner.loss(outputs, batch, factors)
+        # A row for each example, with a 1 at each of its tokens. Padding has none, and a shared token several.
+        paths = cast(MicroBatch, batch).example_places()
+        members = np.zeros((len(paths), len(choices[0])), np.float32)
+        for row, path in zip(members, paths, strict=True):
+            row[path] = 1
+        owns = torch.from_numpy(members).to(loss.device, non_blocking=True)
+        chosen = torch.stack(
+            [owns @ owns.new_zeros(len(each), self.experts).scatter_(1, each, 1.0) for each in choices]
+        )
+        balance = owns.new_zeros(())  # each example's loss, times its tokens
+        if logits:
+            likely = owns @ torch.stack([each.float().softmax(dim=-1) for each in logits]).mean(dim=0)
+            balance = self.experts * ((chosen.mean(dim=0) * likely).sum(dim=1) / owns.sum(dim=1)).sum()
+        return loss + self.weight * factors["routedTokens"] * balance, as_sums(sums, balance, chosen.sum(dim=1))
+
+    def metrics(self, sums: list[float], counts: Counts) -> dict[str, Any]:
+        found: dict[str, Any] = self.inner.metrics(sums[: self.inner.width], counts)
+        balance, *chosen = sums[self.inner.width :]
+        if self.weight:
+            found["balancingLoss"] = balance / counts["routedTokens"]
+            found["loss"] += self.weight * found["balancingLoss"]
+        loads = np.reshape(chosen, (self.layers, self.experts))
+        shares = loads / loads.sum(axis=1, keepdims=True).clip(1)
+        return found | {
+            "expertLoad": shares.mean(axis=0).round(5).tolist(),
+            "maxExpertLoad": float(shares.max() * self.experts),
+        }

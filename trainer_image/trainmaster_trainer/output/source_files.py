@@ -1,0 +1,118 @@
+"""An export's config, tokenizer and processor files: the source's own bytes, except for what training changed.
+
+Saving them through transformers would write what only its newest releases read correctly.
+"""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from trainmaster.api.base import Json
+from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
+from trainmaster_trainer.models.config import as_config
+from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.models.files import FOR_SERVING
+
+_OF_A_TOKENIZER = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tekken.json", "*.model", "*.tiktoken", "chat_template.j*", "additional_chat_templates/*.jinja"),
+)
+_OF_A_MODEL = ("*processor*.json", "generation_config.json")
+
+
+def _copy(source: Path | None, folder: Path, patterns: tuple[str, ...]) -> None:
+    for file in (file for pattern in patterns for file in source.glob(pattern) if file.is_file()) if source else ():
+        (target := folder / file.relative_to(source or "")).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def _read(file: Path) -> Json:
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def _update(file: Path, content: Json) -> None:
+    """Leaves a file alone that already says this."""
+    if not file.exists() or _read(file) != json.loads(json.dumps(content)):
+        file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _with_changes(content: Json, before: Json, after: Json) -> Json:
+    changed = {key: value for key, value in after.items() if before.get(key) != value}
+    nested = {
+        key: _with_changes(content.get(key) or {}, before[key], after[key])
+        for key in changed
+        if key.endswith("_config")
+    }
+    return content | changed | nested
+
+
+def write_config(folder: Path, model: ModelDescription, dtype: torch.dtype) -> None:
+    stated = {key: value for key, value in model.origin.config.items() if key != "quantization_config"}
+    if model.origin.folder is None:  # a preset leaves much to defaults, which releases of transformers differ in
+        stated = {key: value for key, value in model.config.to_diff_dict().items() if key != "rope_parameters"} | stated
+    content = _with_changes(stated, as_config(stated).to_dict(), model.config.to_dict())
+    content["architectures"] = [type(model.skeleton()).__name__]
+    name = str(dtype).removeprefix("torch.")
+    if not content.keys() & {"dtype", "torch_dtype"} and dtype != torch.float32:
+        content["torch_dtype"] = name
+    content |= dict.fromkeys(content.keys() & {"dtype", "torch_dtype"}, name)
+    _copy(model.origin.folder, folder, ("config.json", *FOR_SERVING))
+    _update(folder / "config.json", content)
+
+
+def write_text_settings(folder: Path, model: ModelDescription) -> None:
+    """The tokenizer, and generation settings that stop where training taught the model to."""
+    _copy(model.origin.folder, folder, _OF_A_MODEL if model.writes_text else _OF_A_MODEL[:1])
+    if model.tokenizer is not None:
+        _write_tokenizer(folder, model)
+    if model.classifies:  # for an adapter, which has no config.json
+        (folder / "labels.json").write_text(json.dumps(list(model.config.id2label.values())))
+    if model.writes_text:
+        _write_generation(folder / "generation_config.json", model)
+
+
+def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
+    tokenizer, origin, file = model.tokenizer, model.origin, folder / "tokenizer_config.json"
+    source = origin.tokenizer_folder
+    if not (
+        source and (source / file.name).exists() and ((source / "tokenizer.json").exists() or not model.adds_tokens)
+    ):
+        tokenizer.save_pretrained(folder)  # a bare vocabulary
+        return
+    _copy(source, folder, _OF_A_TOKENIZER)
+    settings = _read(file)
+    if not (source == origin.folder and (folder / "config.json").exists()):  # which would tell the class
+        settings.setdefault("tokenizer_class", type(tokenizer).__name__)
+    if tokenizer.chat_template != origin.chat_template:
+        (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+        settings |= {"chat_template": tokenizer.chat_template} if "chat_template" in settings else {}
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")) if model.adds_tokens else None
+    if backend:
+        known = backend.get_added_tokens_decoder()
+        added = {
+            number: token for number, token in sorted(tokenizer.added_tokens_decoder.items()) if number not in known
+        }
+        backend.add_tokens(list(added.values()))
+        backend.save(str(folder / "tokenizer.json"))
+        if "added_tokens_decoder" in settings:
+            settings["added_tokens_decoder"] |= {str(number): token.__getstate__() for number, token in added.items()}
+    _update(file, settings)
+
+
+def _write_generation(file: Path, model: ModelDescription) -> None:
+    generation = copy.deepcopy(model.generation) or transformers.GenerationConfig.from_model_config(model.config)
+    if not file.exists():
+        generation.to_json_file(file)
+    stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    taught = [] if model.tokenizer is None else [model.tokenizer.eos_token_id, *ChatTokenizer(model).stop_tokens()]
+    if new := [token for token in taught if token not in (None, *stops)]:
+        _update(
+            file, _read(file) | {"eos_token_id": [each for each in dict.fromkeys([*stops, *new]) if each is not None]}
+        )
