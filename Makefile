@@ -15,7 +15,6 @@ GPU_TESTS ?= not acceptance
 
 quickstart: .venv/.trainer
 	$(BIN)/trainmaster run examples/quickstart/job.yaml
-	$(BIN)/python examples/quickstart/compare.py
 
 test: lint
 	$(BIN)/pytest -m "not acceptance and not null_gpu" --numprocesses 2 --dist loadgroup

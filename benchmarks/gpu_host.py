@@ -16,7 +16,8 @@ ROOT = Path(__file__).resolve().parents[1]
 KIT = ROOT / ".gpu-kit"
 _MOST_BYTES = 50 << 20
 _PART_SECONDS = 590
-_WHEELS = """annotated-types datasets dill httpcore2 httpx2 huggingface-hub kernels liger-kernel megatron-core
+_WHEELS = """annotated-types datasets dill httpcore2 httpx2 huggingface-hub kernels liger-kernel
+lightning-utilities megatron-core torchmetrics
 multiprocess peft pydantic pydantic-core ruamel.yaml tokenizers tomlkit torchao transformers trl truststore
 typing-inspection"""
 

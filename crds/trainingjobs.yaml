@@ -43,6 +43,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Scores
+      type: string
+      jsonPath: .status.evaluation.summary
+      priority: 1
     - name: Reason
       type: string
       jsonPath: .status.reason
@@ -917,6 +921,33 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Validate, and test, on this many examples only. Default: all.'
+                  generate:
+                    properties:
+                      metrics:
+                        description: 'What to score the answers by, each from 0 to 100. Default: ["exactMatch", "f1"].'
+                        items:
+                          enum:
+                          - exactMatch
+                          - f1
+                          - rougeL
+                          - toolCall
+                          - validJson
+                          type: string
+                        maxItems: 5
+                        minItems: 1
+                        type: array
+                      maxExamples:
+                        description: 'The most held-out rows to answer. Default: 200.'
+                        maximum: 20000
+                        minimum: 1
+                        type: integer
+                      maxNewTokens:
+                        description: 'The most tokens of an answer. Default: 128.'
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: Answer held-out rows before and after training, and score that.
                 type: object
                 description: When to validate, and on how much.
               checkpoints:
@@ -964,6 +995,22 @@ spec:
                     - last
                     - best
                     type: string
+                  publish:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be hf://org/name
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*/?$)')
+                    - message: must not contain '..' as a folder; write the path out
+                      rule: "!self.matches('(^|/)[.][.](/|$)')"
+                    description: A hub repository to upload the result to. Needs HF_TOKEN.
+                  visibility:
+                    description: 'Of that repository. Default: private.'
+                    enum:
+                    - private
+                    - public
+                    type: string
                 required:
                 - location
                 type: object
@@ -997,6 +1044,24 @@ spec:
                 description: Record a few steps in the output's profiles/ folder.
               tracking:
                 properties:
+                  mlflow:
+                    properties:
+                      uri:
+                        maxLength: 512
+                        pattern: ^https?://[^@?\s]+$
+                        type: string
+                        description: 'The server, without credentials: give those in envFrom. Default: MLFLOW_TRACKING_URI.'
+                      experiment:
+                        description: 'It is created if need be. Default: trainmaster.'
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      name:
+                        maxLength: 128
+                        type: string
+                        description: "The run's name. Default: the output folder's."
+                    type: object
+                    description: Log to an MLflow server.
                   wandb:
                     properties:
                       project:
@@ -1185,6 +1250,9 @@ spec:
             - fieldPath: .evaluation.earlyStopping
               message: there is nothing to validate on; set data.validation or data.validationFraction
               rule: '!(has(self.evaluation) && has(self.evaluation.earlyStopping)) || has(self.data.validation) || has(self.data.validationFraction)'
+            - fieldPath: .evaluation.generate
+              message: there is nothing to validate on; set data.validation or data.validationFraction
+              rule: '!(has(self.evaluation) && has(self.evaluation.generate)) || has(self.data.validation) || has(self.data.validationFraction)'
             - fieldPath: .checkpoints.keepBest
               message: there is nothing to validate on; set data.validation or data.validationFraction
               rule: '!(has(self.checkpoints) && has(self.checkpoints.keepBest) && self.checkpoints.keepBest > 0) || has(self.data.validation) || has(self.data.validationFraction)'
@@ -1537,6 +1605,34 @@ spec:
                 maxLength: 600
                 type: string
                 description: The trained model or adapter, once it is committed.
+              evaluation:
+                properties:
+                  before:
+                    maxProperties: 16
+                    type: object
+                    description: Of the model as it started.
+                    additionalProperties:
+                      type: number
+                  after:
+                    maxProperties: 16
+                    type: object
+                    description: Of the exported model.
+                    additionalProperties:
+                      type: number
+                  summary:
+                    maxLength: 600
+                    type: string
+                    description: The main ones in a line.
+                type: object
+                description: The validation metrics, and those of evaluation.generate.
+              reportPage:
+                maxLength: 600
+                type: string
+                description: The run's report.html, once it is written.
+              published:
+                maxLength: 600
+                type: string
+                description: The hub repository and commit that hold the result.
               observedGeneration:
                 description: The generation that this status describes.
                 type: integer

@@ -15,5 +15,7 @@ spec:
       - source: examples/quickstart/validation.jsonl
   training: {epochs: 2, globalBatchSize: 8, sequenceLength: 128}
   optimizer: {learningRate: 1e-4}
+  evaluation:
+    generate: {metrics: [exactMatch, f1], maxNewTokens: 20}
   output:
     location: runs/quickstart

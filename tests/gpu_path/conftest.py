@@ -6,7 +6,8 @@ import pytest
 
 from tests.null_gpu import cards
 from tests.null_gpu.collectives import mismatches
-from tests.null_gpu.observation import observe, read_counts
+from tests.null_gpu.observation import read_counts
+from tests.support import hooks
 from tests.support.jobs import merged
 
 
@@ -29,11 +30,11 @@ class Observed:
 def on_gpus(train, tmp_path_factory):
     """Trains on null GPUs, and checks that the ranks' collectives match. aot_eager traces, but makes no kernels."""
 
-    def run(folder="run", gpus=1, card="h100-sxm", backend="aot_eager", environment=None, **changes):
+    def run(folder="run", gpus=1, card="h100-sxm", backend="aot_eager", environment=None, also=(), **changes):
         logs = tmp_path_factory.mktemp("observed")
         result = train(
             folder,
-            hook=partial(observe, logs, backend),
+            hook=partial(hooks.several, ("observe_gpu", logs, backend), *also),
             environment=cards.card(card, gpus) | (environment or {}),
             **merged({"resources": {"gpu": {"type": card, "perNode": gpus}}}, changes),
         )

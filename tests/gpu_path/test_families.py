@@ -37,7 +37,7 @@ def test_each_family_runs(on_gpus, tiny, kind, adapter):
     ("kind", "changes"),
     [
         ("llama", QLORA | {"gpus": 2, "card": "rtx-4090", "backend": "inductor"}),
-        ("qwen3_moe", merged(QLORA, {"lora": {"targetModules": ["all-linear", "experts"]}})),
+        ("qwen3_moe", merged(QLORA, {"lora": {"targetModules": ["all-linear", "experts"]}} | RECOMPUTED)),
         ("mixtral", RECOMPUTED | {"gpus": 2, "model": {"config": {"output_router_logits": True}}}),
     ],
     ids=["qlora", "quantized and adapted experts", "balancing loss"],

@@ -106,3 +106,11 @@ def test_passes_of_different_trees_need_no_new_graph_and_no_wait(on_gpus, tmp_pa
     assert_steady(seen.ranks, seen.result.report.plan, LAYERS)
     assert set(growth_in_steps(seen.ranks[0], "graphs")) == {0}
     assert len(set(seen.result.column("computedTokens")) - set(seen.result.column("tokens"))) > 4
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_answers_are_written_on_gpus(on_gpus, is_sharded):
+    settings = {"data": {"validationFraction": 0.2}, "evaluation": {"generate": {"maxNewTokens": 3, "maxExamples": 5}}}
+    shards = ("set_constant", "startup.answering:Answering", "_is_sharded", is_sharded)
+    result = on_gpus(gpus=2, also=[shards], training={"compile": False}, **settings).result
+    assert ("f1" in result.report.evaluation.after, result.report.warnings) == (True, None)

@@ -36,7 +36,7 @@ def test_two_ranks_train_as_plain_transformers_does(train, data, tmp_path, rows,
     """Buffers left empty on either rank would change the first loss."""
     result = train(ranks=2, model={"source": f"pvc://data/{name}"}, **on_rows(tmp_path, rows))
     assert_like_plain_transformers(result, data / name, rows)
-    assert bool(result.report.warnings) == (name in ("gemma2", "bloom")), "only these two cannot be packed"
+    assert ("padded" in str(result.report.warnings)) == (name in ("gemma2", "bloom")), "only these two cannot be packed"
 
 
 def test_the_layout_does_not_change_the_losses(train):

@@ -44,7 +44,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_eta(command):
         while chunk := os.read(ours, 4096):
             screen += chunk
     assert process.wait() == 0
-    assert re.search(r"━.*\d+/60  loss \d\.\d+  [\d,]+ tokens/s  ETA \d+s", screen.decode())
+    assert re.search(r"━.*\d+/60  loss \d\.\d+  [\d,]+ tokens/s  (\d+% shared  )?ETA \d+s", screen.decode())
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(command, outputs):

@@ -76,9 +76,12 @@ def test_a_job_that_is_merely_close_runs_with_a_warning():
     assert any("Memory is tight" in warning for warning in sim.status.warnings)
 
 
-def test_a_config_at_hand_is_read_and_an_unknown_architecture_runs(plan, tmp_path):
+def test_a_config_at_hand_is_read_and_without_the_trainer_an_unknown_architecture_is_unchecked(
+    plan, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trainmaster.cli.plan.find_spec", lambda _: None)
     settings = on(None, 1, "t4") | {"model": {"source": str(tmp_path)}}
-    for kind, code, words in (("llama", 1, "does not fit"), ("mamba", 0, "mamba model cannot be estimated")):
+    for kind, code, words in (("llama", 1, "does not fit"), ("mamba", 0, "has not been checked")):
         (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama3-8b"].config | {"model_type": kind}))
         done = plan(**settings)
         assert (done.exit_code, words in done.stdout) == (code, True)

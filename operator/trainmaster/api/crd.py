@@ -18,6 +18,7 @@ _COLUMNS = (
     ("GPUs", "integer", ".status.plan.gpus", 0),
     ("ETA", "string", ".status.progress.eta", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Scores", "string", ".status.evaluation.summary", 1),
     ("Reason", "string", ".status.reason", 1),
     ("Message", "string", ".status.message", 1),
 )

@@ -25,3 +25,13 @@ def progress_values(status: TrainerStatus) -> Iterator[tuple[str, float]]:
     if status.checkpoints and status.checkpoints.latest:
         values["checkpoint_step"] = status.checkpoints.latest.step
     return ((name, values[name]) for name in PROGRESS_GAUGES if values.get(name) is not None)
+
+
+SCORE_GAUGE = "A validation metric or a score of evaluation.generate, before or after training."
+SCORE_LABELS = ["metric", "when"]
+
+
+def score_values(status: TrainerStatus) -> Iterator[tuple[list[str], float]]:
+    for when in ("before", "after"):
+        for metric, value in (getattr(status.evaluation, when, None) or {}).items():
+            yield [metric, when], value

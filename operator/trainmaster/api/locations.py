@@ -56,6 +56,10 @@ _INPUT_SCHEMA, _INPUT_CHECK = _location_checks(
 _OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(
     "pvc://claim/path, s3://bucket/path or a path", _CLAIM, _BUCKET, _PLAIN
 )
+_HUB_SCHEMA, _HUB_CHECK = _location_checks(
+    "hf://org/name", r"hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*/?$"
+)
+HubLocation = Annotated[str, _HUB_SCHEMA, _HUB_CHECK]
 InputLocation = Annotated[str, _INPUT_SCHEMA, _INPUT_CHECK]
 OutputLocation = Annotated[str, _OUTPUT_SCHEMA, _OUTPUT_CHECK]
 

@@ -53,6 +53,7 @@ class Reason(StrEnum):
     GPU_FAULT = "GpuFault", Retry.COUNTED
     DOWNLOAD_FAILED = "DownloadFailed", Retry.COUNTED
     STORAGE_UNREACHABLE = "StorageUnreachable", Retry.COUNTED
+    PUBLISH_FAILED = "PublishFailed", Retry.COUNTED
     REPLANNED = "Replanned", Retry.COUNTED
     CRASHED = "Crashed", Retry.COUNTED
     STALLED = "Stalled", Retry.COUNTED

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainmaster.api.base import Rule, Section, at_most_one
-from trainmaster.api.locations import OutputLocation
+from trainmaster.api.locations import HubLocation, OutputLocation
 from trainmaster.api.units import Duration
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "fp8-mixed"]
@@ -108,6 +108,17 @@ class EarlyStopping(Section):
     min_delta: float = Field(0.0, ge=0, description="A smaller fall of the validation loss is no improvement.")
 
 
+class Generate(Section):
+    metrics: list[Literal["exactMatch", "f1", "rougeL", "toolCall", "validJson"]] = Field(
+        ["exactMatch", "f1"],
+        min_length=1,
+        max_length=5,
+        description="What to score the answers by, each from 0 to 100.",
+    )
+    max_examples: int = Field(200, ge=1, le=20_000, description="The most held-out rows to answer.")
+    max_new_tokens: int = Field(128, ge=1, le=65_536, description="The most tokens of an answer.")
+
+
 class Evaluation(Section):
     every_steps: Steps | None = Field(
         None, description="Steps between validations. Default: each epoch's end. The last step is always validated."
@@ -115,6 +126,9 @@ class Evaluation(Section):
     early_stopping: EarlyStopping | None = Field(None, description="Finish once the validation loss stops falling.")
     max_examples: int | None = Field(
         None, ge=1, description="Validate, and test, on this many examples only. Default: all."
+    )
+    generate: Generate | None = Field(
+        None, description="Answer held-out rows before and after training, and score that."
     )
 
 
@@ -134,6 +148,8 @@ class Output(Section):
     export: Literal["last", "best"] = Field(
         "last", description="Which weights make the model: the last step's, or those with the lowest validation loss."
     )
+    publish: HubLocation | None = Field(None, description="A hub repository to upload the result to. Needs HF_TOKEN.")
+    visibility: Literal["private", "public"] = Field("private", description="Of that repository.")
 
 
 class Wandb(Section):
@@ -142,7 +158,19 @@ class Wandb(Section):
     name: str | None = Field(None, max_length=128, description="The run's name. Default: the output folder's.")
 
 
+class Mlflow(Section):
+    uri: str | None = Field(
+        None,
+        max_length=512,
+        pattern=r"^https?://[^@?\s]+$",
+        description="The server, without credentials: give those in envFrom. Default: MLFLOW_TRACKING_URI.",
+    )
+    experiment: str = Field("trainmaster", min_length=1, max_length=256, description="It is created if need be.")
+    name: str | None = Field(None, max_length=128, description="The run's name. Default: the output folder's.")
+
+
 class Tracking(Section):
+    mlflow: Mlflow | None = Field(None, description="Log to an MLflow server.")
     wandb: Wandb | None = Field(
         None, description="Log to Weights & Biases. Needs WANDB_API_KEY, or WANDB_MODE=offline."
     )

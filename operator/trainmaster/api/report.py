@@ -19,7 +19,9 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Word = Annotated[str, Field(max_length=64)]
 ShortText = Annotated[str, Field(max_length=600)]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE_LENGTH)]
-Stage = Literal["Connecting", "Downloading", "PreparingData", "LoadingModel", "Training", "Exporting"]
+Stage = Literal[
+    "Connecting", "Downloading", "PreparingData", "LoadingModel", "Training", "Exporting", "Evaluating", "Publishing"
+]
 
 
 class Assignment(Record):
@@ -127,6 +129,15 @@ class DataCounts(Record):
     validation: RowCounts | None = Field(None, description="Rows of data.validation.")
 
 
+NamedScores = Annotated[dict[Word, float], Field(max_length=16)]
+
+
+class Scores(Record):
+    before: NamedScores | None = Field(None, description="Of the model as it started.")
+    after: NamedScores | None = Field(None, description="Of the exported model.")
+    summary: ShortText | None = Field(None, description="The main ones in a line.")
+
+
 class TrainerStatus(Record):
     """The part of a trainer's report that is copied into status."""
 
@@ -137,6 +148,9 @@ class TrainerStatus(Record):
     warnings: list[Message] | None = Field(None, max_length=8, description="What deserves a look, but stops nothing.")
     lost_steps: Count | None = Field(None, description="Finished steps that had to be done again after faults.")
     model: ShortText | None = Field(None, description="The trained model or adapter, once it is committed.")
+    evaluation: Scores | None = Field(None, description="The validation metrics, and those of evaluation.generate.")
+    report_page: ShortText | None = Field(None, description="The run's report.html, once it is written.")
+    published: ShortText | None = Field(None, description="The hub repository and commit that hold the result.")
 
 
 R = TypeVar("R", bound=Record)

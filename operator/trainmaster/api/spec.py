@@ -102,6 +102,7 @@ class Spec(Section):
         ),
         _needs_validation("evaluation.everySteps", "", lambda spec: spec.evaluation.every_steps),
         _needs_validation("evaluation.earlyStopping", "", lambda spec: spec.evaluation.early_stopping),
+        _needs_validation("evaluation.generate", "", lambda spec: spec.evaluation.generate),
         _needs_validation("checkpoints.keepBest", "> 0", lambda spec: spec.checkpoints.keep_best),
         _needs_validation("output.export", "== 'best'", lambda spec: spec.output.export == "best"),
         Rule(

@@ -14,6 +14,7 @@ class TaskKind:
     examples_per_row: int = 1  # that one pass must hold together
     has_row_formats: bool = True  # whether data.format chooses among them
     has_dropout: bool = True
+    has_answers: bool = True  # that the model can be asked for, and scored on
     learning_rate: float = 5e-6  # the defaults
     adapter_learning_rate: float = 1e-4
     scratch_learning_rate: float | None = None  # from random weights, if that differs
@@ -21,9 +22,9 @@ class TaskKind:
 
 TASK_KINDS = {
     "sft": TaskKind(),
-    "pretrain": TaskKind(reads_documents=True, takes_encoders=True, scratch_learning_rate=3e-4),
+    "pretrain": TaskKind(reads_documents=True, takes_encoders=True, has_answers=False, scratch_learning_rate=3e-4),
     # Prompts are learned for the model as it will be used.
-    "prompt-learning": TaskKind(engines=("fsdp2",), has_dropout=False),
+    "prompt-learning": TaskKind(engines=("fsdp2",), has_dropout=False, has_answers=False),
     # Dropout would make the model differ from its own reference.
     "preference": TaskKind(
         engines=("fsdp2",),
@@ -38,6 +39,7 @@ TASK_KINDS = {
         engines=("fsdp2",),
         takes_encoders=True,
         classifies=True,
+        has_answers=False,
         has_row_formats=False,
         learning_rate=2e-5,
         adapter_learning_rate=2e-4,

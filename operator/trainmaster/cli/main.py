@@ -10,7 +10,7 @@ import typer
 from trainmaster.api.manifest import dump_documents
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.status import Status
-from trainmaster.cli import cluster, plan, run, tools
+from trainmaster.cli import cluster, compare, plan, run, tools
 from trainmaster.cli.arguments import (
     INVALID,
     DefaultImage,
@@ -26,7 +26,7 @@ from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for commands in (run, plan, tools, cluster):
+for commands in (run, plan, tools, compare, cluster):
     app.add_typer(commands.app)
 
 

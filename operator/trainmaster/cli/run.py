@@ -103,9 +103,10 @@ def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
         status = run_locally(job, folders, show, display.log, interrupted)
     if status.phase == "Suspended":
         fail("Stopped. Run the same command to resume." if interrupted.is_set() else status.message)
+    page = f" The report is {status.report_page}" if status.report_page else ""
     if status.phase == "Failed":
-        fail_with(Failure(Reason.named(status.reason), f"Failed ({status.reason}): {status.message}"))
-    typer.echo(f"Succeeded: {status.message}")
+        fail_with(Failure(Reason.named(status.reason), f"Failed ({status.reason}): {status.message}{page}"))
+    typer.echo(f"Succeeded: {status.message}{page}")
 
 
 @app.command(hidden=True)

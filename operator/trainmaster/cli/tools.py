@@ -30,7 +30,7 @@ from trainmaster.cli.arguments import (
 app = typer.Typer()
 
 
-def _call(tool: str, *arguments: object) -> Any:
+def call_tool(tool: str, *arguments: object) -> Any:
     require_extra("trainer", "torch", "transformers")
     try:
         return entry_points(group="trainmaster.tools")[tool].load()(*arguments)
@@ -61,7 +61,7 @@ def tokenize(
         fail("--output: must be a path, pvc://claim/path or s3://bucket/path", INVALID)
     locations = map(Location.parse, (*sources, tokenizer, output))
     folders = read_volumes(volumes, [location.root for location in locations if location.scheme == "pvc"])
-    documents, tokens = _call("tokenize", entries, tokenizer, output, folders)
+    documents, tokens = call_tool("tokenize", entries, tokenizer, output, folders)
     typer.echo(f"Wrote {tokens:,} tokens of {documents:,} documents to {output}.bin and {output}.idx")
 
 
@@ -76,7 +76,7 @@ def preview(
     """Read all the data, and show the first examples with what is trained on marked."""
     spec = read_job(file, settings).spec
     folders = read_volumes(volumes, [location.root for location in spec.inputs() if location.scheme == "pvc"])
-    found = _call("preview", spec, folders, count)
+    found = call_tool("preview", spec, folders, count)
     if style is Style.json:
         typer.echo(json.dumps(found, indent=2))
         return
@@ -118,7 +118,7 @@ def generate(
     volumes: Volumes = None,
 ) -> None:
     """Try a finished job's result. The prompt is framed as the training rows were, and decoding is greedy."""
-    typer.echo(printable(_call("generate", output, prompt, task, max_tokens, read_volumes(volumes, []))))
+    typer.echo(printable(call_tool("generate", output, prompt, task, max_tokens, read_volumes(volumes, []))))
 
 
 @app.command()
@@ -131,7 +131,7 @@ def doctor(style: Format = Style.text) -> None:
         status = typer.style(f"{check['status']:<8}", fg=colour)
         typer.echo(f"{status}{check['name']:<24} {text}", err=style is Style.json)
 
-    report = _call("doctor", show)
+    report = call_tool("doctor", show)
     if style is Style.json:
         typer.echo(json.dumps(report, indent=2))
     raise typer.Exit(0 if report["ok"] else 1)

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from pydantic import ValidationError
 
 from trainmaster.api.base import Json
-from trainmaster.api.gauges import PROGRESS_GAUGES, progress_values
+from trainmaster.api.gauges import PROGRESS_GAUGES, SCORE_GAUGE, SCORE_LABELS, progress_values, score_values
 from trainmaster.api.status import Status
 from trainmaster.reconcile.accounts import seconds_held
 
@@ -52,6 +52,7 @@ class JobCollector(Collector):
         gauges = {
             name: GaugeMetricFamily(f"trainmaster_job_{name}", text, labels=_LABELS) for name, text in _GAUGES.items()
         }
+        scores = GaugeMetricFamily("trainmaster_job_score", SCORE_GAUGE, labels=_LABELS + SCORE_LABELS)
         for job in self._jobs():
             try:
                 status = Status.model_validate(job.get("status", {}))
@@ -61,5 +62,8 @@ class JobCollector(Collector):
             phase.add_metric([*labels, status.phase], 1)
             for name, value in job_values(status, datetime.now(UTC)).items():
                 gauges[name].add_metric(labels, value)
+            for own, value in score_values(status):
+                scores.add_metric(labels + own, value)
         yield phase
+        yield scores
         yield from gauges.values()

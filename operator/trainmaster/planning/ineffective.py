@@ -58,6 +58,10 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
             yield f"optimizer.{name}", "a constant schedule does not decay"
     if spec.evaluation.max_examples and not (data.validation or data.validation_fraction or data.test_fraction):
         yield "evaluation.maxExamples", "nothing is held out. Set data.validation or data.validationFraction"
+    if spec.evaluation.generate and not spec.kind.has_answers:
+        yield "evaluation.generate", f"task: {spec.task} is scored by its validation metrics alone"
+    if spec.output.visibility == "public" and not spec.output.publish:
+        yield "output.visibility", "output.publish is not set"
     if not spec.checkpoints.enabled:
         for name in _changed(spec.checkpoints, "every_steps", "interval", "background", "keep_last", "keep_best"):
             yield f"checkpoints.{name}", "checkpoints.enabled is false"

@@ -125,10 +125,10 @@ class Planner:
         verdict = (
             self._with_estimates(work, choice, self._plan(choice, why)) if work else Verdict(self._plan(choice, why))
         )
+        verdict.warnings.extend(ineffective_fields(spec))
         if doubt := self._doubt(work):
             verdict.warnings.append(f"Whether it fits has not been checked: {doubt}.")
         verdict.plan.checked = doubt is None
-        verdict.warnings.extend(ineffective_fields(spec))
         if spec.training.share_prefixes and verdict.plan.why_not_shared:
             verdict.warnings.append(f"spec.training.sharePrefixes has no effect: {verdict.plan.why_not_shared}.")
         if steps_down:

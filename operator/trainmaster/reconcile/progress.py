@@ -8,11 +8,14 @@ from trainmaster.reconcile.model import Child, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import pods_digest
 
 _MOST_RESTARTS = 10**9  # a report is not trusted, and a sum of them must stay an integer to Kubernetes
-_BEFORE_TRAINING = {
+_STAGES = {
     "Connecting": "The ranks are connecting to each other.",
     "Downloading": "Fetching the model.",
     "PreparingData": "Reading and tokenizing the data.",
     "LoadingModel": "Loading the weights.",
+    "Exporting": "Writing the model.",
+    "Evaluating": "Answering held-out rows.",
+    "Publishing": "Uploading the result.",
 }
 
 
@@ -72,8 +75,6 @@ def describe(status: Status, attempt: Attempt, observed: Observed) -> State:
             return State(status.phase, status.reason, status.message)
         return State("Running", "Started", "All pods have started; the trainer has not reported yet.")
     stage, progress = observed.report.stage, observed.report.progress
-    if stage == "Exporting":
-        return State("Running", stage, "Writing the model.")
     if stage == "Training":
         return State("Running", stage, f"Step {progress.step} of {progress.max_steps}." if progress else "Training.")
-    return State("Running", stage, _BEFORE_TRAINING.get(stage, "The trainer is at work."))
+    return State("Running", stage, _STAGES.get(stage, "The trainer is at work."))

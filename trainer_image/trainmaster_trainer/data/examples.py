@@ -18,6 +18,7 @@ class Example:
     token_types: np.ndarray | None = None
     label: int | None = None  # of the whole example
     label_place: int = 0  # the position whose hidden state predicts the label
+    answers: tuple[str, ...] = ()  # all that count as right, where a row has several
 
     @classmethod
     def next_token(cls, tokens: np.ndarray, trained: np.ndarray, label: int | None = None) -> "Example":

@@ -65,15 +65,20 @@ def tell_format(row: Row) -> RowFormat:
     raise row.error(f"its columns ({', '.join(row.values)[:400]}) fit no format: {expected}. Map others in `columns`.")
 
 
-def _first_answer(row: Row) -> str:
+def squad_answers(row: Row) -> tuple[str, ...]:
+    """The first is trained on, and any counts as right."""
     answers = row.value("answers")
     if isinstance(answers, str) and re.match(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*[{"'\]])""", answers):
         answers = row.structured(answers, "answers")  # a table's cell
     if isinstance(answers, dict):  # the hub's layout: lists side by side
         answers = answers.get("text", answers)
-    if isinstance(answers, list):
-        answers = answers[0] if answers else ""
-    return row.as_text(answers.get("text", answers) if isinstance(answers, dict) else answers, "answers")
+    first, *others = (
+        each.get("text", each) if isinstance(each, dict) else each
+        for each in (answers or [""] if isinstance(answers, list) else [answers])
+    )
+    return tuple(
+        dict.fromkeys([row.as_text(first, "answers"), *(each for each in others[:100] if isinstance(each, str))])
+    )
 
 
 def _history(row: Row) -> list[tuple[str, ...]]:
@@ -171,7 +176,7 @@ def read_row(row: Row, row_format: RowFormat) -> Completion | Conversation | Tok
         return chat if chat.messages else None
     prompt = prompt_of(row, row_format)
     if row_format == "squad":
-        answer = f" {_first_answer(row)}"
+        answer = f" {squad_answers(row)[0]}"
     else:
         answer = row.text({"alpaca": "output", "text": "text"}.get(row_format, "completion"))
     return Completion(prompt, answer) if answer.strip() else None

@@ -1,8 +1,9 @@
 """Tokenized rows in memory-mapped files, written once and shared by all ranks and attempts."""
 
+import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ class Tokenized:
     tokens: list[int]
     trained: list[bool]
     label: int | None = None
+    answers: tuple[str, ...] = ()
 
     @property
     def length(self) -> int:
@@ -34,13 +36,17 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
                 files[name].write(np.array(value, FILES[name]).tobytes())
 
         end = count = 0
+        answers: dict[int, tuple[str, ...]] = {}
         write(ends=0, groups=0)
-        for group in groups:
+        for number, group in enumerate(groups):
+            answers |= {number: group[-1].answers} if group[-1].answers else {}
             for each in group:
                 end, count = end + len(each.tokens), count + 1
                 label = _NO_LABEL if each.label is None else each.label
                 write(tokens=each.tokens, trained=each.trained, ends=end, labels=label)
             write(groups=count)
+    if answers:
+        (folder / "answers").write_text(json.dumps(answers))
 
 
 class StoredExamples:
@@ -48,6 +54,7 @@ class StoredExamples:
         self._tokens, self._trained, self._ends, self._labels, self._groups = (
             np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()
         )
+        self._answers = json.loads((folder / "answers").read_bytes()) if (folder / "answers").exists() else {}
 
     def __len__(self) -> int:
         return len(self._groups) - 1
@@ -67,4 +74,5 @@ class StoredExamples:
         )
 
     def group(self, index: int, epoch: int) -> Group:
-        return tuple(Example.next_token(*sequence) for sequence in self.sequences(index))
+        answers = tuple(self._answers.get(str(index), ()))
+        return tuple(replace(Example.next_token(*sequence), answers=answers) for sequence in self.sequences(index))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import masking_utils
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
@@ -22,6 +23,9 @@ from trainmaster_trainer.models.families import Family, family_of
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.measuring import measure
 from trainmaster_trainer.models.tokenizer import add_tokens, load_tokenizer
+
+# transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
+masking_utils.find_packed_sequence_indices = lambda _: None
 
 
 @dataclass(frozen=True)

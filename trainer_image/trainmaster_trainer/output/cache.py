@@ -10,7 +10,7 @@ from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, re
 from trainmaster_trainer.storage.paths import StoragePath
 
 # All that tasks write there. Nothing else is ever deleted.
-_FILES = rf"tokens|trained|ends|labels|groups|names|scores|formats|text\.(bin|idx)|{MARKER_FILES}"
+_FILES = rf"tokens|trained|ends|labels|groups|names|scores|answers|formats|text\.(bin|idx)|{MARKER_FILES}"
 
 
 def _checksums(folder: StoragePath, names: list[str]) -> dict[str, int]:

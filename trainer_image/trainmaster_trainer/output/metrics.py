@@ -1,6 +1,5 @@
 """metrics.jsonl, TensorBoard and the tracker."""
 
-import contextlib
 import json
 import os
 import re
@@ -11,10 +10,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.output.tracking import WandbTracker
-from trainmaster_trainer.storage.paths import StoragePath
+from trainmaster_trainer.output.metric_lines import NAME, read_lines
+from trainmaster_trainer.output.tracking import Trackers
 
-_NAME = "metrics.jsonl"
 _SYNC_SECONDS = 300
 
 
@@ -24,33 +22,9 @@ def _tag(key: str) -> str:
     return name.replace("_", "/", 1) if name.startswith("validation_") else f"train/{name}"
 
 
-def _parsed(line: bytes) -> Json | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        entry = json.loads(line)
-        if isinstance(entry, dict) and type(entry.get("step")) is int and "gradNorm" in entry and line.endswith(b"\n"):
-            return entry
-    return None
-
-
-def _lines(root: StoragePath) -> list[tuple[bytes, Json | None]]:
-    """Each with what it says, or None if it is not a step's."""
-    if not (root / _NAME).exists():
-        return []
-    with (root / _NAME).open() as lines:
-        return [(line, _parsed(line)) for line in lines]
-
-
-def last_logged_step(root: StoragePath) -> int:
-    return max((entry["step"] for _, entry in _lines(root) if entry), default=0)
-
-
-def validation_losses(root: StoragePath) -> dict[int, float]:
-    return {entry["step"]: entry["validationLoss"] for _, entry in _lines(root) if entry and "validationLoss" in entry}
-
-
 def rewind_log(output: OutputFolder, step: int, exported_step: int, warn: Callable[[str], None]) -> list[bytes]:
     """Drops what was logged past `step`, since that is done again. Returns the lines that are left."""
-    file, lines = output.root / _NAME, _lines(output.root)
+    file, lines = output.root / NAME, read_lines(output.root)
     kept = {entry["step"]: line for line, entry in lines if entry and entry["step"] <= step}
     # A kill leaves the last line unfinished, which is no damage.
     damaged = any(
@@ -74,9 +48,9 @@ def rewind_log(output: OutputFolder, step: int, exported_step: int, warn: Callab
 class MetricsLog:
     """Holds each step once. It changes nothing on disk before `open`, so a launch that trains nothing loses nothing."""
 
-    def __init__(self, output: OutputFolder, tracker: WandbTracker | None, rewind: Callable[[], list[bytes]]) -> None:
+    def __init__(self, output: OutputFolder, tracker: Trackers, rewind: Callable[[], list[bytes]]) -> None:
         self._output, self._tracker, self._rewind = output, tracker, rewind
-        self._stored, self._boards = output.root / _NAME, output.root / "tensorboard"
+        self._stored, self._boards = output.root / NAME, output.root / "tensorboard"
         self._is_open = False
 
     def open(self) -> None:
@@ -114,8 +88,7 @@ class MetricsLog:
         scalars = {_tag(key): value for key, value in metrics.items() if key != "step" and not isinstance(value, list)}
         for tag, value in scalars.items():
             self._board.add_scalar(tag, value, step)
-        if self._tracker:
-            self._tracker.log(scalars, step)
+        self._tracker.log(scalars, step)
 
     def sync(self) -> None:
         """Comes before each commit, so that no checkpoint is ahead of the log."""
@@ -127,7 +100,3 @@ class MetricsLog:
         self._board.flush()
         self._boards.publish(still_open=True)
         self._synced_at = time.monotonic()
-
-    def close(self) -> None:
-        if self._tracker:
-            self._tracker.finish()

@@ -15,6 +15,7 @@ from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import NEXT_EXPORT
 from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_marker, write_versioned
 from trainmaster_trainer.storage.paths import StoragePath
+from trainmaster_trainer.storage.signed import beside, is_ours
 
 Warn = Callable[[str], None]
 _LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json")
@@ -107,7 +108,8 @@ def retire(output: OutputFolder, name: str, marker: Json, warn: Warn) -> None:
     if target.exists():
         target = output.name_beside(target, "again")
     output.check_lock()
-    for file in (*unchanged_files(folder, marker), MARKER):
+    cards = [file.name for file in (folder / "README.md", beside(folder / "README.md")) if is_ours(file)]
+    for file in (*unchanged_files(folder, marker), *cards, MARKER):
         (folder / file).move_to(target / file)
     folder.remove_files(MARKER_FILES)
     warn(f"{folder.location} was of step {marker['weightsStep']}, and is no longer written. It is now {target.name}/.")

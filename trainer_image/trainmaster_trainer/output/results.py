@@ -14,7 +14,7 @@ from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.export import write_model
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.output.metrics import validation_losses
+from trainmaster_trainer.output.metric_lines import validation_losses
 from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.output.replacing import read_export, replacing, retire
 from trainmaster_trainer.output.source_files import write_text_settings
@@ -38,7 +38,7 @@ class Results:
     reporter: Reporter
 
     @property
-    def _folders(self) -> list[str]:
+    def folders(self) -> list[str]:
         """The last is the one that status names."""
         return [*(self.adapter.folders if self.adapter else ()), *(["model"] if self.spec.writes_whole_model else [])]
 
@@ -53,11 +53,11 @@ class Results:
     def find(self) -> tuple[LoopState, Json] | None:
         """The state at which all that this spec asks for was written, if it was, and its marker."""
         found = self._markers()
-        markers = [found[name] for name in self._folders if name in found]
+        markers = [found[name] for name in self.folders if name in found]
         fitting = [
             each for each in markers if each["export"] == self.spec.output.export and self.record.vouches_for(each)
         ]
-        if len(fitting) < len(self._folders):
+        if len(fitting) < len(self.folders):
             return None
         oldest = min(fitting, key=lambda marker: marker["step"])
         return LoopState.model_validate(oldest), oldest
@@ -67,7 +67,7 @@ class Results:
             folder = self.output.root / name
             return [f"{name}/{file}" for file in (read_marker(folder) or {})["files"].keys() - folder.sizes().keys()]
 
-        return self.world.on_leader(lambda: sorted(file for name in self._folders for file in look(name)))
+        return self.world.on_leader(lambda: sorted(file for name in self.folders for file in look(name)))
 
     def choose_weights(self, engine: Engine, state: LoopState) -> int:
         """Puts the weights to export into the engine, and returns their step."""
@@ -100,7 +100,7 @@ class Results:
         """Returns what the markers say."""
         marker = state.to_json() | {"export": self.spec.output.export, "weightsStep": weights_step}
         trained, earlier = engine.adapter_weights() if self.adapter else {}, self._markers()
-        for name in self._folders:
+        for name in self.folders:
             with replacing(
                 self.output, name, marker | {"run": self.record.copy()}, self.world, self.reporter.warn
             ) as folder:
@@ -120,13 +120,13 @@ class Results:
     def completed(self, state: LoopState, marker: Json) -> Outcome:
         for name, other in self._markers().items():
             is_stale = other["weightsStep"] != marker["weightsStep"] or not self.record.vouches_for(other)
-            if is_stale and name not in self._folders:
+            if is_stale and name not in self.folders:
                 self.world.on_leader(partial(retire, self.output, name, other, self.reporter.warn))
         if unused := self.record.unused_settings():
             self.reporter.warn(
                 f"The run had reached step {state.step}, so nothing was trained with this edit: {unused}."
             )
-        folder, progress = self.output.root / self._folders[-1], self.reporter.report.progress
+        folder, progress = self.output.root / self.folders[-1], self.reporter.report.progress
         facts: Json = {"result": state.to_json() | {key: marker[key] for key in ("export", "weightsStep")}}
         if progress and progress.step_seconds is not None:  # this launch has trained
             facts |= {"progress": progress.to_json(), "warnings": self.reporter.report.warnings or []}

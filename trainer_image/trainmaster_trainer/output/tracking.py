@@ -1,13 +1,42 @@
-"""Weights & Biases."""
+"""Weights & Biases, and what all trackers have in common."""
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.recipe import Wandb
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.output.mlflow_tracking import MlflowTracker
 from trainmaster_trainer.storage.paths import StoragePath
+
+
+class Tracker(Protocol):
+    def log(self, scalars: Json, step: int) -> None: ...
+
+    def finish(self, reason: Reason) -> None: ...
+
+
+class Trackers(list[Tracker]):
+    """Those of rank 0."""
+
+    def start(self, spec: Spec, record: Json, root: StoragePath, warn: Callable[[str], None]) -> None:
+        # All attempts of one run add to one chart.
+        identity = hashlib.sha256(json.dumps([root.location, record["fingerprint"]]).encode()).hexdigest()[:16]
+        if spec.tracking.wandb:
+            self.append(_start_wandb(spec.tracking.wandb, identity, record, root))
+        if spec.tracking.mlflow:
+            self.append(MlflowTracker(spec.tracking.mlflow, identity, record, root.name, warn))
+
+    def log(self, scalars: Json, step: int) -> None:
+        for tracker in self:
+            tracker.log(scalars, step)
+
+    def finish(self, reason: Reason) -> None:
+        while self:
+            self.pop().finish(reason)
 
 
 class WandbTracker:
@@ -19,14 +48,13 @@ class WandbTracker:
     def log(self, scalars: Json, step: int) -> None:
         self._run.log(scalars | {"step": step})
 
-    def finish(self) -> None:
-        self._run.finish()
-        self._folder.publish()
+    def finish(self, reason: Reason) -> None:
+        if reason in (Reason.COMPLETED, Reason.PREEMPTED):  # else the storage may be what has failed
+            self._run.finish()
+            self._folder.publish()
 
 
-def start_tracker(spec: Spec, record: Json, root: StoragePath) -> WandbTracker | None:
-    if not (settings := spec.tracking.wandb):
-        return None
+def _start_wandb(settings: Wandb, identity: str, record: Json, root: StoragePath) -> WandbTracker:
     import wandb
 
     folder = root / "tracking"
@@ -35,8 +63,7 @@ def start_tracker(spec: Spec, record: Json, root: StoragePath) -> WandbTracker |
             project=settings.project,
             entity=settings.entity,
             name=settings.name or root.name,
-            # All attempts of one run add to one chart.
-            id=hashlib.sha256(json.dumps([root.location, record["fingerprint"]]).encode()).hexdigest()[:16],
+            id=identity,
             resume="allow",
             dir=folder.staging(),
             config={key: record[key] for key in ("spec", "plan", "schedule")},

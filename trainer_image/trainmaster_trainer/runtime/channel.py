@@ -2,6 +2,10 @@
 
 import os
 import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from trainmaster.api.base import Record
@@ -46,6 +50,23 @@ class Reporter:
         self._pipe = open(os.environ[CHANNEL_VARIABLE], "a", encoding="utf-8")  # noqa: SIM115 (open until the end)
         self._lock = threading.Lock()
         self._speaks = os.environ["RANK"] == "0"
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._doing, self._since = "Connecting", time.monotonic()
+
+    def seconds(self) -> dict[str, float]:
+        """So far, in each stage and each activity that is timed apart."""
+        now = time.monotonic()
+        self._seconds[self._doing] += now - self._since
+        self._since = now
+        return {name: round(value, 2) for name, value in self._seconds.items()}
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self.seconds()
+        stage, self._doing = self._doing, activity
+        yield
+        self.seconds()
+        self._doing = stage
 
     def _write(self, update: Update) -> None:
         with self._lock:
@@ -58,7 +79,8 @@ class Reporter:
         self._write(Update(heartbeat=heartbeat))
 
     def enter(self, stage: Stage) -> None:
-        self.report.stage = stage
+        self.seconds()
+        self.report.stage = self._doing = stage
         self.send()
 
     def say(self, text: str) -> None:

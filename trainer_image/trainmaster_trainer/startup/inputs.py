@@ -118,9 +118,21 @@ def load_corpus(
         else (training.epochs or 1) * train.epoch_size
     )
     batch_size = training.global_batch_size
-    return Corpus(
-        train, validation, test, DataCounts(**counts), batch_size, total_examples, task.formats, keys, warnings
-    ), model
+    generate = spec.evaluation.generate if spec.kind.has_answers else None
+    to_answer = _sample(datasets["validation"], generate.max_examples) if generate else None
+    corpus = Corpus(
+        train,
+        validation,
+        test,
+        DataCounts(**counts),
+        batch_size,
+        total_examples,
+        task.formats,
+        keys,
+        warnings,
+        to_answer,
+    )
+    return corpus, model
 
 
 def _split(dataset: Dataset, share: float, seed: int | None, role: str) -> tuple[Dataset, Dataset]:

@@ -8,6 +8,7 @@ from trainmaster.planning.advice import admit
 from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.profiles import Profiler
+from trainmaster_trainer.output.publishing import check_access
 from trainmaster_trainer.output.record import check_same_run, find_run, has_results
 from trainmaster_trainer.output.writer_lock import WriterLock
 from trainmaster_trainer.runtime import liveness
@@ -56,6 +57,7 @@ def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -
         identity.fingerprint(spec, plan.engine, model.sequence_length),
     )
     world.on_leader(lambda: check_same_run(root, run.earlier_run(root), run.fingerprint))
+    world.on_leader(lambda: check_access(spec.output))
     lock = world.on_leader_only(lambda: WriterLock(root, assignment.uid, assignment.attempt))
     try:
         world.on_leader(

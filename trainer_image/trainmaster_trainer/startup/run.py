@@ -1,13 +1,11 @@
 """Takes a job that has passed the cheap checks through its data, its checkpoints and its weights to the loop."""
 
-import gc
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 
-import torch
 from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Json
@@ -17,33 +15,33 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.base import Adapter
-from trainmaster_trainer.engines.base import Engine, EngineInputs
-from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
-from trainmaster_trainer.models.anatomy import towers
+from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine, EngineInputs
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.weights import FirstWeights
-from trainmaster_trainer.objectives.balancing import with_routing
 from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
 from trainmaster_trainer.output.compiled import CompileCache
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.output.metrics import MetricsLog, last_logged_step, rewind_log
+from trainmaster_trainer.output.launches import LaunchLog
+from trainmaster_trainer.output.metric_lines import last_logged_step
+from trainmaster_trainer.output.metrics import MetricsLog, rewind_log
 from trainmaster_trainer.output.profiles import Profiler
 from trainmaster_trainer.output.record import RunRecord, find_run
 from trainmaster_trainer.output.replacing import finish_switches
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.saving import Saver
-from trainmaster_trainer.output.tracking import start_tracker
+from trainmaster_trainer.output.tracking import Trackers
 from trainmaster_trainer.output.writer_lock import WriterLock
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
+from trainmaster_trainer.runtime.stopping import StopRequest
 from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.startup.answering import Answering, Stopped
+from trainmaster_trainer.startup.assembling import Assembly
+from trainmaster_trainer.startup.assessing import Assessment
+from trainmaster_trainer.startup.concluding import Conclusion
 from trainmaster_trainer.startup.first_release import as_this_release_sees_it, reading_warning
 from trainmaster_trainer.startup.fitting import with_data_lengths
 from trainmaster_trainer.startup.identity import Identity
 from trainmaster_trainer.startup.inputs import READING_VERSION, load_corpus
-from trainmaster_trainer.startup.objective_setup import ObjectiveSetup
 from trainmaster_trainer.startup.resuming import choose_checkpoint, examples_drawn
-from trainmaster_trainer.startup.tasks import TASKS
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.training.corpus import Corpus
@@ -102,8 +100,56 @@ class Run:
         checkpoints = CheckpointStore(output, spec, world)
         report.checkpoints = checkpoints.reported()
         results = Results(spec, plan, self.model, self.adapter, output, record, checkpoints, world, reporter)
-        if outcome := self._already_finished(results, corpus):
-            return outcome
+        stop = StopRequest(lock.note_stopping if lock else lambda: None)
+        source = self.identity.model if spec.model.pretrained else None
+        assessment = Assessment(results, self._answering(plan, corpus, output, stop), source, self.assignment.volumes)
+        launch_log = LaunchLog(output, reporter, {"job": self.assignment.uid, "attempt": self.assignment.attempt})
+        conclusion = Conclusion(results, assessment, launch_log, Trackers())
+        try:
+            outcome = (
+                self._already_finished(results, corpus) or self._loop(conclusion, corpus, earlier, stop, profiler).run()
+            )
+            if outcome.cause is Reason.COMPLETED:
+                outcome = conclusion.complete(outcome)
+        except Stopped:
+            outcome = Outcome.of(Reason.PREEMPTED, "Stopped while answering held-out rows. The model is written.")
+        except BaseException:
+            if world.is_leader and "firstStep" in launch_log.facts:
+                launch_log.write()
+            conclusion.trackers.finish(Reason.CRASHED)
+            raise
+        world.on_leader(lambda: conclusion.trackers.finish(outcome.cause))
+        return outcome
+
+    def _answering(self, plan: Plan, corpus: Corpus, output: OutputFolder, stop: StopRequest) -> Answering | None:
+        spec, dtype = self.spec, COMPUTE_DTYPES[plan.precision]
+        if not (spec.evaluation.generate and corpus.to_answer):
+            return None
+        fitting = self.planner.hardware.memory, bool(spec.lora and spec.lora.quantize)
+        return Answering(
+            spec.evaluation.generate,
+            corpus.to_answer,
+            self.model,
+            spec.training.seed,
+            dtype,
+            *fitting,
+            output,
+            self.world,
+            stop,
+        )
+
+    def _loop(
+        self, conclusion: Conclusion, corpus: Corpus, earlier: Json, stop: StopRequest, profiler: Profiler
+    ) -> Loop:
+        spec, world, reporter, report = self.spec, self.world, self.reporter, self.reporter.report
+        results, assessment, is_same_job = (
+            conclusion.results,
+            conclusion.assessment,
+            earlier.get("job") == self.assignment.uid,
+        )
+        plan, output, record, checkpoints = results.plan, results.output, results.record, results.checkpoints
+        launch, schedule = record.launch, Schedule.of(spec, corpus.max_steps)
+        learned = {key: launch[key] for key in ("plannedFor", "stepsDown", "compileFailure") if key in launch}
         self._require_variables(plan)
         exported, logged = results.exported_step(), world.on_leader(lambda: last_logged_step(output.root))
         logged_here = logged if record.content["history"] else 0  # and not by a run that had no results
@@ -115,19 +161,24 @@ class Run:
         # The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too.
         lost = max(0, max(logged, self.options.last_step) - state.step) if is_same_job else 0
         report.lost_steps = launch["lostSteps"] = (report.lost_steps or 0) + lost
-        tracker = world.on_leader_only(lambda: start_tracker(spec, launch, output.root))
+        world.on_leader(lambda: conclusion.trackers.start(spec, launch, output.root, reporter.warn))
+        if not saved:
+            assessment.before_training()
 
         compile_cache = CompileCache(output, world) if plan.compiled else None
         if compile_cache:
             compile_cache.restore()
-        engine, weights = self._engine(plan, corpus, output, saved.folder if saved else None, earlier)
+        parts = self.identity, self.model, self.second, self.adapter, self.fingerprint, self.make_engine
+        engine, weights = Assembly(spec, world, reporter, *parts).engine(
+            plan, corpus, output, saved.folder if saved else None, earlier
+        )
         launch["plan"] = plan.to_json()
         if weights and (weights.carried or weights.is_untied):
             launch["needsSource"] = True  # a checkpoint does not say so
         if saved:
             reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
         rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
-        log = MetricsLog(output, tracker, rewind) if world.is_leader else None
+        log = MetricsLog(output, conclusion.trackers, rewind) if world.is_leader else None
         saver = Saver(checkpoints, record, engine, spec.checkpoints.background, world, reporter)
         return Loop(
             spec=spec,
@@ -137,13 +188,15 @@ class Run:
             saves=SavePolicy(spec, plan, corpus, checkpoints, saver),
             results=results,
             progress=ProgressLog(log, Throughput(spec, self.model.shape, world), corpus.max_steps, world, reporter),
-            lock=lock,
+            stop=stop,
+            note_baseline=assessment.note_baseline if assessment.lacks_baseline else None,
+            launch_log=conclusion.launch_log,
             profiler=profiler,
             compile_cache=compile_cache,
             world=world,
             reporter=reporter,
             state=state,
-        ).run()
+        )
 
     def _already_finished(self, results: Results, corpus: Corpus) -> Outcome | None:
         record, latest = results.record, results.checkpoints.latest
@@ -190,43 +243,6 @@ class Run:
         wrong = [name for name in wanted | given if os.environ.get(name) == given.get(name) != wanted.get(name)]
         if self.world.any(bool(wrong))[0]:
             raise Failure(Reason.REPLANNED, f"The layout chosen for this model needs another {', '.join(wrong)}.")
-
-    def _first_weights(self, model: ModelDescription, source: ModelFiles | None) -> FirstWeights:
-        self.reporter.enter("Downloading")
-        files = self.world.on_each_node(source.fetch_weights) if source else []
-        self.reporter.enter("LoadingModel")
-        return FirstWeights(model, files, self.spec.training.seed, self.world.device)
-
-    def _engine(
-        self, plan: Plan, corpus: Corpus, output: OutputFolder, checkpoint: StoragePath | None, earlier: Json
-    ) -> tuple[Engine, FirstWeights | None]:
-        spec, world, warn = self.spec, self.world, self.reporter.warn
-        source, objective = (
-            self.identity.model if spec.model.pretrained else None,
-            TASKS[spec.task].objective(spec, self.model),
-        )
-
-        def load_second_model() -> ShardedFrozenModel:
-            model = self.second or self.model
-            weights = self._first_weights(model, self.identity.second or source)
-            self.reporter.say("Loading the frozen model")
-            starts_elsewhere = not self.second and spec.lora and (spec.lora.start or spec.lora.quantize)
-            adapter = self.adapter if starts_elsewhere else None  # the reference is the model as it starts
-            return ShardedFrozenModel(EngineInputs(spec, plan, model, world, objective, adapter, weights, None, warn))
-
-        objective.prepare(ObjectiveSetup(load_second_model, corpus, self.fingerprint, output, world))
-        gc.collect()  # a second model that the objective has not kept goes before this one comes
-        torch.cuda.empty_cache()
-        is_all_saved = not (self.adapter or earlier.get("needsSource") or towers(self.model.skeleton()))
-        weights = None if checkpoint and is_all_saved else self._first_weights(self.model, source)
-        for remark in weights.remarks() if weights else ():
-            (warn if self.model.writes_text else self.reporter.say)(remark)  # another task's head is no surprise
-        objective = with_routing(objective, self.model, warn)
-        if self.adapter and weights:
-            self.adapter.check_base(weights, corpus.formats, warn)
-        self.reporter.enter("LoadingModel")
-        inputs = EngineInputs(spec, plan, self.model, world, objective, self.adapter, weights, checkpoint, warn)
-        return self.make_engine(inputs), weights
 
 
 def _report_data(corpus: Corpus, schedule: Schedule, reporter: Reporter) -> None:

@@ -9,8 +9,9 @@ CHECKPOINT = re.compile(r"step-(\d+)-w(\d+)")
 CACHED = re.compile(r"([0-9a-f]{16})-w(\d+)")
 NEXT_EXPORT = re.compile(r"\.next-(model|adapter)-w(\d+)")
 _OWN_PATHS = re.compile(
-    r"/(?=(run\.json|metrics\.jsonl)(\.[^/]*)?$|compiled(-\d+)?\.bin$"
-    rf"|(model|adapter)(-step-\d+)?/|(checkpoints|tensorboard|tracking|profiles|logs|writers)/"
+    r"/(?=(run\.json|metrics\.jsonl)(\.[^/]*)?$|(trainmaster-)?(evaluation\.json|report\.html)$|"
+    r"compiled(-\d+)?\.bin$"
+    rf"|(model|adapter)(-step-\d+)?/|(checkpoints|tensorboard|tracking|profiles|logs|writers|launches)/"
     rf"|cache/{CACHED.pattern}/|{NEXT_EXPORT.pattern}/)"
 )
 

@@ -16,6 +16,7 @@ from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.runtime.failures import name_failure
 from trainmaster_trainer.runtime.processes import signal_when_parent_dies
 from trainmaster_trainer.runtime.redaction import redact
+from trainmaster_trainer.supervisor.failure_page import write_failure_page
 from trainmaster_trainer.supervisor.logs import keep_log, log, stream
 from trainmaster_trainer.supervisor.node import Node
 from trainmaster_trainer.supervisor.server import serve
@@ -37,6 +38,8 @@ def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
     outcome = node.run()
     if nsys:
         nsys.publish()
+    if number == 0:
+        write_failure_page(spec.output.location, assignment, outcome)
     if outcome.cause.retry is Retry.COUNTED:
         keep_log(spec.output.location, assignment, number)
     return outcome

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from trainmaster.api.gauges import PROGRESS_GAUGES, progress_values
+from trainmaster.api.gauges import PROGRESS_GAUGES, SCORE_GAUGE, SCORE_LABELS, progress_values, score_values
 from trainmaster.api.report import Report
 
 
@@ -20,6 +20,10 @@ class _Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for name, value in progress_values(self._report):
             yield GaugeMetricFamily(f"trainmaster_trainer_{name}", PROGRESS_GAUGES[name], value=value)
+        scores = GaugeMetricFamily("trainmaster_trainer_score", SCORE_GAUGE, labels=SCORE_LABELS)
+        for labels, value in score_values(self._report):
+            scores.add_metric(labels, value)
+        yield scores
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,13 +1,21 @@
 """Supervised fine-tuning: the loss is on the answers only."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.chats.conversations import Conversation
 from trainmaster_trainer.data.examples import Dataset
-from trainmaster_trainer.data.formats import is_marked_bad, note_other_meanings, read_row, shapes_of, tell_format
+from trainmaster_trainer.data.formats import (
+    is_marked_bad,
+    note_other_meanings,
+    read_row,
+    shapes_of,
+    squad_answers,
+    tell_format,
+)
 from trainmaster_trainer.data.overlong import NO_ANSWER, LengthLimit
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
@@ -35,7 +43,8 @@ class FineTuning(Task):
             for row, answers in self._answers.tokenize(read()):
                 if fitting := self._group(row, answers, tally):
                     tally.kept, tally.truncated = tally.kept + 1, tally.truncated + fitting[1]
-                    yield fitting[0]
+                    right = squad_answers(row) if "squad" in formats else ()
+                    yield [replace(each, answers=right) for each in fitting[0]] if len(right) > 1 else fitting[0]
 
         write_store(folder, groups())
         (folder / "formats").write_text(" ".join(sorted(formats)))

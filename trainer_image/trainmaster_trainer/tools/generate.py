@@ -21,7 +21,7 @@ from trainmaster_trainer.data.formats import prompt_of, read_chat, shapes_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES
-from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
+from trainmaster_trainer.engines.fsdp2.generating import load_for_inference
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.models.files import ModelFiles
@@ -133,17 +133,8 @@ def load_base(
     dtype = COMPUTE_DTYPES[run["plan"]["precision"]] if device.type == "cuda" else torch.float32
     weights = FirstWeights(described, files.fetch_weights(), 0, device)
     trained = ModelFiles("OUTPUT", str(adapter_folder), {})
-    adapter, model = (
-        adapter_for(spec, described, files, None, trained) if adapter_folder else None,
-        described.skeleton(dtype),
-    )
-    build_buffers(model.requires_grad_(False), device)
-    if adapter:
-        adapter.attach(model)
-    materialize(model, weights, adapter, device)
-    for parameter in model.parameters():
-        parameter.requires_grad_(False).data = parameter.data.to(dtype)
-    return model.eval()
+    adapter = adapter_for(spec, described, files, None, trained) if adapter_folder else None
+    return load_for_inference(described, weights, adapter, dtype, device)
 
 
 def read_prompt_row(prompt: str) -> Row | None:

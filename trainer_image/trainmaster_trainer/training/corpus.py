@@ -21,6 +21,7 @@ class Corpus:
     formats: list[str]
     keys: list[str]  # of its sources in the cache
     warnings: list[str]
+    to_answer: Dataset | None = None  # for evaluation.generate
     left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property

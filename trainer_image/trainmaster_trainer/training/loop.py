@@ -2,8 +2,8 @@
 
 import gc
 import math
-import signal
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -14,12 +14,13 @@ from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import Engine
 from trainmaster_trainer.output.checkpoints import LoopState
 from trainmaster_trainer.output.compiled import CompileCache
+from trainmaster_trainer.output.launches import LaunchLog
 from trainmaster_trainer.output.profiles import Profiler
 from trainmaster_trainer.output.results import Results
-from trainmaster_trainer.output.writer_lock import WriterLock
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.seeds import derive_seed
+from trainmaster_trainer.runtime.stopping import StopRequest
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.training.corpus import Corpus
 from trainmaster_trainer.training.evaluation import evaluate, is_finished, note_validation, validation_is_due
@@ -41,19 +42,19 @@ class Loop:
     saves: SavePolicy
     results: Results
     progress: ProgressLog
-    lock: WriterLock | None  # on rank 0
+    stop: StopRequest
+    note_baseline: Callable[[dict[str, float]], None] | None  # if there is none yet
+    launch_log: LaunchLog
     profiler: Profiler
     compile_cache: CompileCache | None
     world: World
     reporter: Reporter
     state: LoopState
-    _stop_requested: bool = False
     _steps_taken: int = 0
 
     def run(self) -> Outcome:
-        # Until it is caught, SIGTERM ends the process at once. Compiling a first step may outlast the grace period.
-        if not self.compile_cache:
-            self._catch_stop()
+        if not self.compile_cache:  # compiling may outlast the grace period, and until then there is nothing to save
+            self.stop.catch()
         self.progress.report(self.state)
         self.reporter.enter("Training")
         try:
@@ -62,22 +63,17 @@ class Loop:
         except BaseException:
             self.saves.saver.abandon()
             raise
-        outcome = self._stopped() if stopped else self._finish()
-        self.progress.close()
-        return outcome
-
-    def _catch_stop(self) -> None:
-        def note(*_: object) -> None:
-            self._stop_requested = True
-            if self.lock:
-                self.lock.note_stopping()
-
-        signal.signal(signal.SIGTERM, note)
+        return self._stopped() if stopped else self._finish()
 
     def _train_to_the_end(self) -> bool:
         """Returns whether it was stopped before."""
         state, upcoming = self.state, None
         loader = ThreadPoolExecutor(1, thread_name_prefix="data", initializer=self.world.use_own_device)
+        if self.note_baseline and self.corpus.validation and not state.step:
+            if (baseline := self._validation_metrics()) is None:
+                return True
+            self.note_baseline(baseline)
+            self.reporter.say(f"Before training  validation loss {baseline['loss']:.4f}")
         if state.owes_validation:
             if not self._validate():
                 return True
@@ -96,7 +92,7 @@ class Loop:
                     self._validate()
                 # A signal reaches one pod, and clocks and disks differ, so the ranks vote.
                 stop, overdue, writing, compiled = self.world.any(
-                    self._stop_requested,
+                    self.stop.is_made,
                     self.saves.interval_has_passed(),
                     self.saves.saver.is_writing,
                     bool(self.compile_cache and self.compile_cache.has_news),
@@ -105,7 +101,7 @@ class Loop:
             self.profiler.after_step(step, is_last=stop or finished)
             if stop or overdue or finished or self.saves.is_due(state):
                 self._save()
-                stop = self.world.any(self._stop_requested)[0]  # it may have come during the save
+                stop = self.world.any(self.stop.is_made)[0]  # it may have come during the save
             elif not writing:
                 self.saves.saver.settle()
             if stop:
@@ -126,24 +122,27 @@ class Loop:
         )
         elapsed = time.perf_counter() - started
         if not self._steps_taken:
-            self._catch_stop()
+            self.stop.catch()
             self.results.record.note_training(step)
             if self.progress.file:
                 self.progress.file.open()
                 self.results.record.write()
+                self.launch_log.write(firstStep=step)
         state.examples = self.corpus.examples_after(step)
         state.step, state.loss, state.trained_seconds = step, result.loss, state.trained_seconds + elapsed
         self._steps_taken += 1
         self.progress.step(state, rank_batch, result, rate, elapsed, waited)
 
+    def _validation_metrics(self) -> dict[str, float] | None:
+        assert self.corpus.validation
+        with liveness.doing("slow"), self.reporter.timing("Validating"):  # it may compile
+            return evaluate(
+                self.engine, self.corpus, self.corpus.validation, lambda: self.world.any(self.stop.is_made)[0]
+            )
+
     def _validate(self) -> bool:
         """False if a stop cut it short; the next launch then begins with it."""
-        assert self.corpus.validation
-        with liveness.doing("slow"):  # it may compile
-            metrics = evaluate(
-                self.engine, self.corpus, self.corpus.validation, lambda: self.world.any(self._stop_requested)[0]
-            )
-        if metrics is None:
+        if (metrics := self._validation_metrics()) is None:
             return False
         self._require_finite(f"After step {self.state.step} the validation loss is", metrics["loss"])
         note_validation(self.state, metrics["loss"], self.spec)
@@ -161,6 +160,8 @@ class Loop:
     def _save(self) -> None:
         self.progress.sync()
         self.saves.save(self.state)
+        if self.world.is_leader:
+            self.launch_log.write()
 
     def _collect_garbage(self) -> None:
         if self._steps_taken == _WARM_UP_STEPS:
@@ -171,6 +172,8 @@ class Loop:
             gc.collect()
 
     def _stopped(self) -> Outcome:
+        if not self.state.step:
+            return Outcome.of(Reason.PREEMPTED, "Stopped before the first step.")
         kept = "which is saved" if self.spec.checkpoints.enabled else "without saving: checkpoints are off"
         return Outcome.of(Reason.PREEMPTED, f"Stopped after step {self.state.step}, {kept}.")
 

@@ -64,9 +64,6 @@ class ProgressLog:
     def sync(self) -> None:
         self.world.on_leader(lambda: self.file.sync() if self.file else None)
 
-    def close(self) -> None:
-        self.world.on_leader(lambda: self.file.close() if self.file else None)
-
 
 def _besides_loss(metrics: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if name != "loss"}

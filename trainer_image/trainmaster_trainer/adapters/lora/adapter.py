@@ -134,8 +134,7 @@ class LoraAdapter:
                     layer.forward = partial(nf4.linear, layer, shape)
         for name, module in experts.items():
             shapes = {own: self._shapes.get(f"{name}.{own}") for own, _ in module.named_parameters()}
-            unpack = {own: partial(nf4.dequantize, shape=shape) for own, shape in shapes.items() if shape}
-            take_over(model.get_submodule(name), dict(unpack))
+            take_over(model.get_submodule(name), module, {own: shape for own, shape in shapes.items() if shape})
         self._first = self._earlier.values_for(model) if self._earlier else {}
 
     def first_value(self, name: str, shape: torch.Size, weights: FirstWeights) -> torch.Tensor:

@@ -1,11 +1,12 @@
 """Runs experts whose weights are adapted or quantized, without keeping a second copy of them for the backward pass."""
 
-from collections.abc import Callable
-from functools import partial
+import types
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from trainmaster_trainer.adapters.lora import nf4
 
 
 def expert_factors(down: torch.Tensor, up: torch.Tensor, count: int, is_transposed: bool) -> tuple[torch.Tensor, ...]:
@@ -24,11 +25,9 @@ class _WithWeights:
         return self._weights[name] if name in self._weights else getattr(self._experts, name)
 
 
-def _forward(
-    experts: Any, wrappers: list[Any], unpack: dict[str, Callable[..., torch.Tensor]], *inputs: Any, **named: Any
-) -> Any:
+def _forward(experts: Any, wrappers: list[Any], *inputs: Any, **named: Any) -> Any:
     fused = torch.compiler.is_compiling()
-    weights = {name: restore(getattr(experts, name), fused=fused) for name, restore in unpack.items()}
+    weights = {name: nf4.dequantize(getattr(experts, name), shape, fused) for name, shape in experts.packed_shapes}
     for wrapper in wrappers:
         name, down, up = wrapper.parameter_name, wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
         weight = weights.get(name, getattr(experts, name))
@@ -37,16 +36,17 @@ def _forward(
     return type(experts).forward(_WithWeights(experts, weights), *inputs, **named)
 
 
-def _recomputed(outermost: Any, unpack: Any, *inputs: Any, **named: Any) -> Any:
-    # They are looked up here: the compiler makes a graph for each layer if a partial holds other modules than its own.
+def _recomputed(outermost: Any, *inputs: Any, **named: Any) -> Any:
     wrappers: list[Any] = []
     experts = outermost
     while hasattr(experts, "base_layer"):
         wrappers, experts = [*wrappers, experts], experts.base_layer
-    return checkpoint(lambda *given: _forward(experts, wrappers, unpack, *given, **named), *inputs, use_reentrant=False)
+    return checkpoint(lambda *given: _forward(experts, wrappers, *given, **named), *inputs, use_reentrant=False)
 
 
-def take_over(outermost: Any, unpack: dict[str, Callable[..., torch.Tensor]]) -> None:
+def take_over(outermost: Any, experts: Any, packed_shapes: dict[str, tuple[int, ...]]) -> None:
     """`outermost`: the experts, or PEFT's wrapper of them, whose own way of adding the update cannot be compiled."""
-    if unpack or hasattr(outermost, "base_layer"):
-        outermost.forward = partial(_recomputed, outermost, unpack)
+    if packed_shapes or outermost is not experts:
+        # Held by a partial, they would make the compiler build a graph for each layer.
+        experts.packed_shapes = tuple(packed_shapes.items())
+        outermost.forward = types.MethodType(_recomputed, outermost)

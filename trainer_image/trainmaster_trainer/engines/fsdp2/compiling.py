@@ -48,9 +48,9 @@ def _hiding_gradients(block: torch.nn.Module, forward: Any, *arguments: Any, **n
     return output
 
 
-def _noting_if_eager(eager: set[int], number: int, forward: Any, *arguments: Any, **named: Any) -> Any:
+def _noting_if_eager(eager: set[object], forward: Any, *arguments: Any, **named: Any) -> Any:
     if not torch.compiler.is_compiling():
-        eager.add(number)
+        eager.add(forward)
     return forward(*arguments, **named)
 
 
@@ -74,14 +74,14 @@ class Blocks:
         packed: bool,
         routing: Routing | None,
     ) -> None:
-        self._count, self._eager, self._compiled = len(blocks), set[int](), compiled
+        self._count, self._eager, self._compiled = len(blocks), set[object](), compiled
         # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
         # alone for that, though the backward pass has no need of it.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        for number, block in enumerate(blocks):
+        for block in blocks:
             forward: Any = routing.returning(block.forward) if routing else block.forward
             if compiled:
-                forward = partial(_noting_if_eager, self._eager, number, forward)
+                forward = partial(_noting_if_eager, self._eager, forward)
                 forward = torch.compile(_recomputed(forward, recomputation))
                 forward = (
                     partial(_hiding_gradients, block, partial(_for_any_length, forward, packed)) if dynamic else forward

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from transformers import masking_utils
 
 from trainmaster.planning.memory import DISTILLED_LOGITS
 from trainmaster_trainer.adapters.base import PROMPTS
@@ -15,9 +14,6 @@ from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, Varlen
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.models.families import family_of
-
-# transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
-masking_utils.find_packed_sequence_indices = lambda _: None
 
 T = TypeVar("T")
 

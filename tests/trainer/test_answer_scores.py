@@ -1,0 +1,47 @@
+import pytest
+
+from trainmaster_trainer.training.answer_scores import score_answers
+
+CALLS = {
+    "qwen": '<tool_call>\n{"name": "NAME", "arguments": {"city": "CITY", "days": 2}}\n</tool_call>',
+    "llama": '{"name": "NAME", "parameters": {"city": "CITY", "days": 2}}',
+    "mistral": '[TOOL_CALLS]NAME[ARGS]{"city": "CITY", "days": 2}',
+    "gpt-oss": ' to=functions.NAME<|channel|>commentary json<|message|>{"city": "CITY", "days": 2}',
+    "deepseek": '<\uff5ctool\u2581calls\u2581begin\uff5c>function<sep>NAME\n```json\n{"city": "CITY"}\n```',
+    "qwen3.5": "<tool_call>\n<function=NAME>\n<parameter=city>\nCITY\n</parameter>\n</function>\n</tool_call>",
+    "gemma": '<|tool_call>call:NAME{city:<|"|>CITY<|"|>}<tool_call|>',
+}
+
+
+@pytest.mark.parametrize(
+    ("metric", "answer", "right", "score"),
+    [
+        ("exactMatch", "The  Oslo.", ["Lima", "oslo"], 100),
+        ("exactMatch", "in Oslo", ["Oslo"], 0),
+        ("exactMatch", "<think>Lima?</think> Oslo", ["<think>Hm.</think>Oslo"], 100),
+        ("f1", "in Oslo, Norway", ["Oslo"], 50),
+        ("f1", "", ["Oslo"], 0),
+        ("rougeL", "a b c d", ["a c d b"], 75),
+        ("rougeL", "\u041e\u0441\u043b\u043e \u6771\u4eac", ["\u043e\u0441\u043b\u043e \u4eac\u90fd"], 200 / 3),
+        ("rougeL", "", ["a"], 0),
+        ("validJson", '{"a": [1]}', [""], 100),
+        ("validJson", '{"a": NaN}', [""], 0),
+        ("validJson", "[" * 100_000, [""], 0),
+        (
+            "toolCall",
+            'Sure. <tool_call>{"arguments": {"days":2,"city":"CITY"}, "name": "NAME"}</tool_call>',
+            [CALLS["qwen"]],
+            100,
+        ),
+        ("toolCall", CALLS["qwen"] * 2, [CALLS["qwen"]], 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_scores(metric, answer, right, score):
+    assert score_answers([metric], [answer], [right]) == {metric: pytest.approx(score, abs=1e-3)}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_call_is_right_with_its_name_and_its_arguments_in_any_templates_form(call):
+    answers = [call, call.replace("NAME", "other"), call.replace("CITY", "Lima"), "I cannot.", call]
+    assert score_answers(["toolCall"], answers, [[call]] * 4 + [["No call is expected."]]) == {"toolCall": 25}

@@ -1,0 +1,93 @@
+"""All that an output folder says of its run."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainmaster.api.base import Json
+from trainmaster_trainer.output.launches import read_launches
+from trainmaster_trainer.output.metric_lines import read_lines
+from trainmaster_trainer.output.record import find_run
+from trainmaster_trainer.output.scores import headlines, read_scores
+from trainmaster_trainer.output.settings import flat_settings
+from trainmaster_trainer.storage.paths import StoragePath
+
+_STAGES = {
+    "Connecting": "Starting",
+    "Downloading": "Downloading",
+    "PreparingData": "Preparing data",
+    "LoadingModel": "Loading the model",
+    "Validating": "Validating",
+    "Evaluating": "Answering held-out rows",
+    "Exporting": "Exporting",
+    "Publishing": "Publishing",
+}
+
+
+def validation_metrics(line: Json) -> Json:
+    """Of a line of metrics.jsonl, by their plain names."""
+    found = {key.removeprefix("validation"): value for key, value in line.items() if key.startswith("validation")}
+    return {name[0].lower() + name[1:]: value for name, value in found.items() if not isinstance(value, list)}
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    before: float | None
+    after: float | None
+
+    @property
+    def direction(self) -> int:
+        """1 if it got better, -1 if worse, and 0 if it is the same or neither is better."""
+        if self.before is None or self.after is None or self.name in ("chosenReward", "rejectedReward"):
+            return 0
+        rise = (self.after > self.before) - (self.after < self.before)
+        return -rise if self.name.lower().endswith(("loss", "load")) else rise
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    root: StoragePath
+    record: Json
+    steps: list[Json]
+    evaluation: Json
+    launches: list[Json]
+
+    @classmethod
+    def read(cls, root: StoragePath) -> "RunFacts":
+        steps = [entry for _, entry in read_lines(root) if entry]
+        return cls(root, find_run(root), steps, read_scores(root), read_launches(root))
+
+    @cached_property
+    def settings(self) -> Json:
+        return flat_settings(self.record.get("spec", {}))
+
+    @cached_property
+    def scores(self) -> list[Score]:
+        before, after = self.evaluation.get("before", {}), self.evaluation.get("after", {})
+        if not after and "result" in self.record:  # it was trained before there was an evaluation.json
+            step = self.record["result"].get("weightsStep")
+            after = next((validation_metrics(line) for line in self.steps if line["step"] == step), {})
+        return [Score(name, before.get(name), after.get(name)) for name in headlines(before, after)]
+
+    def series(self, key: str) -> list[tuple[int, float]]:
+        """A validation metric begins at step 0."""
+        start = self.evaluation.get("before", {}).get(next(iter(validation_metrics({key: 0})), ""))
+        points = [(line["step"], line[key]) for line in self.steps if isinstance(line.get(key), int | float)]
+        return [*([] if start is None else [(0, start)]), *points]
+
+    @property
+    def restarts(self) -> list[int]:
+        """The steps after which training was taken up again."""
+        return [launch["firstStep"] - 1 for launch in self.launches if "firstStep" in launch][1:]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """A launch that was killed counts up to its last checkpoint."""
+        totals: Counter[str] = Counter()
+        for launch in self.launches:
+            totals.update(launch["seconds"])
+        kept = sum(line["seconds"] for line in self.steps)
+        rest = {"Saving, and steps done again": totals["Training"] - kept}
+        found = {"Training steps": kept} | rest | {label: totals[stage] for stage, label in _STAGES.items()}
+        return {label: value for label, value in found.items() if value >= 0.05}

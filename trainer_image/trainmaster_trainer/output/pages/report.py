@@ -1,0 +1,69 @@
+"""report.html."""
+
+from trainmaster.api.reasons import Reason
+from trainmaster.api.report import Outcome, Report
+from trainmaster_trainer.output.pages.charts import Chart
+from trainmaster_trainer.output.pages.facts import RunFacts
+from trainmaster_trainer.output.pages.rendering import render
+from trainmaster_trainer.storage.signed import write_signed
+
+_MOST_SAMPLES, _MOST_CHARACTERS = 20, 2000
+_TITLES = {
+    "loss": "Loss",
+    "rewardAccuracy": "Reward accuracy",
+    "rewardMargin": "Reward margin",
+    "accuracy": "Accuracy",
+    "maxExpertLoad": "Load of the busiest expert",
+    "learningRate": "Learning rate",
+    "gradNorm": "Gradient norm",
+    "seconds": "Seconds for a step",
+}
+
+
+def _verdict(run: RunFacts, outcome: Outcome) -> tuple[str, str]:
+    """A sentence, and how to colour it."""
+    if outcome.cause is not Reason.COMPLETED:
+        return f"It failed: {outcome.reason}", "worse"
+    if not (compared := [score for score in run.scores if None not in (score.before, score.after)]):
+        return "It finished, with nothing measured before and after", "same"
+    first = compared[0]
+    word, tone = {1: ("better", "better"), -1: ("worse", "worse"), 0: ("no better", "same")}[first.direction]
+    return f"The model got {word}: {first.name} went from {first.before:.4g} to {first.after:.4g}", tone
+
+
+def _shortened(sample: dict[str, str]) -> dict[str, str]:
+    """A prompt's question is at its end."""
+    long = {key: text for key, text in sample.items() if len(text) > _MOST_CHARACTERS}
+    cut = {
+        key: f"\u2026{text[-_MOST_CHARACTERS:]}" if key == "prompt" else f"{text[:_MOST_CHARACTERS]}\u2026"
+        for key, text in long.items()
+    }
+    return sample | cut
+
+
+def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
+    def chart(key: str) -> Chart | None:
+        series = {"training": run.series(key), "validation": run.series(f"validation{key[0].upper()}{key[1:]}")}
+        return Chart.of(_TITLES[key], dict(series), run.restarts)
+
+    live, samples = report.to_json(), run.evaluation.get("samples", [])
+    peaks = (each.get("progress", {}).get("peakMemoryBytes") for each in (live, run.record))
+    return render(
+        "report.html",
+        run=run,
+        verdict=_verdict(run, outcome),
+        message=outcome.message,
+        charts=list(filter(None, map(chart, _TITLES))),
+        samples=list(map(_shortened, samples[:_MOST_SAMPLES])),
+        answered=len(samples),
+        plan=run.record.get("plan") or live.get("plan", {}),
+        data=live.get("data") or run.record.get("data", {}),
+        warnings=list(dict.fromkeys([*run.record.get("warnings", ()), *live.get("warnings", ())])),
+        peak=next(filter(None, peaks), None),
+    )
+
+
+def write_report(run: RunFacts, outcome: Outcome, report: Report) -> str | None:
+    run.root.make_folder()
+    place = write_signed(run.root / "report.html", report_page(run, outcome, report))
+    return place.location if place else None

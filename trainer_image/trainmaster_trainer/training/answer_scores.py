@@ -1,0 +1,93 @@
+"""Scores written answers against the expected ones, each from 0 to 100."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_CALL_MARK = re.compile(r"(?i:<[^<>\s]{0,30}tool.?call|\[TOOL_CALLS\])|<function=|<invoke |to=functions\.")
+_NAME_BEFORE = re.compile(r"functions\.([\w.-]+)|([\w.-]+)(?:\s|```json|\[ARGS\]|<[^<>]*>)*$")
+_JSON_START = re.compile(r'\{\s*["}]')
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+
+
+def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each JSON object, with the text that leads to it."""
+    end = place = 0
+    while found := _JSON_START.search(text, place):
+        place = found.end()
+        with contextlib.suppress(ValueError, RecursionError):
+            value, place = json.JSONDecoder().raw_decode(text, found.start())
+            yield text[end : found.start()][-200:], value
+            end = place
+
+
+def _parsed(value: Any) -> Any:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return json.loads(value)
+    return value
+
+
+def tool_calls(text: str) -> list[Any]:
+    """Names and arguments, in order. Calls that a template writes in no JSON count by their text, without spaces."""
+    mark, calls = _CALL_MARK.search(text), list[Any]()
+    if mark and re.search(r"<parameter[ =]|<arg_key>", text):
+        return ["".join(text[mark.start() :].split())]
+    for before, value in _objects(text):
+        value = inner if isinstance(inner := value.get("function"), dict) else value
+        if "name" in value and (key := next((key for key in ("arguments", "parameters") if key in value), None)):
+            calls.append((value["name"], _parsed(value[key])))
+        elif mark and (name := _NAME_BEFORE.search(before)):
+            calls.append((name[1] or name[2], value))
+    return calls or (["".join(text[mark.start() :].split())] if mark else [])
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _by_squad(key: str) -> Callable[[str, list[str]], float]:
+    def score(answer: str, right: list[str]) -> float:
+        from torchmetrics.functional.text import squad
+
+        return float(squad({"prediction_text": answer, "id": "0"}, {"answers": {"text": right}, "id": "0"})[key])
+
+    return score
+
+
+def _rouge_l(answer: str, right: list[str]) -> float:
+    from torchmetrics.functional.text import rouge_score
+
+    # Its own tokenizer drops all that is not Latin.
+    options = {"rouge_keys": "rougeL", "normalizer": str.lower, "tokenizer": _WORD.findall}
+    return 100 * float(rouge_score([answer], [right], **options)["rougeL_fmeasure"])
+
+
+_METRICS: dict[str, Callable[[str, list[str]], float | None]] = {
+    "exactMatch": _by_squad("exact_match"),
+    "f1": _by_squad("f1"),
+    "rougeL": _rouge_l,
+    "toolCall": lambda answer, right: (
+        100.0 * (tool_calls(answer) == calls) if (calls := tool_calls(right[0])) else None
+    ),
+    "validJson": lambda answer, _: 100.0 * _is_json(answer),
+}
+
+
+def score_answers(metrics: Sequence[str], answers: Sequence[str], right: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Reasoning is left out on both sides. toolCall counts the rows that expect a call, and is absent if none does."""
+    pairs = [
+        [_END_OF_REASONING.split(text)[-1].strip() for text in (answer, *each)]
+        for answer, each in zip(answers, right, strict=True)
+    ]
+    scores = {
+        name: [value for answer, *each in pairs if (value := _METRICS[name](answer, each)) is not None]
+        for name in metrics
+    }
+    return {name: sum(values) / len(values) for name, values in scores.items() if values}
