@@ -1,6 +1,7 @@
 """What users would pick instead, each clipping its gradients and checking its loss. Each runs in a new process."""
 
 import copy
+import itertools
 import math
 import resource
 import tempfile
@@ -124,4 +125,7 @@ def trl_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
         trainer(
             model, args=config, train_dataset=examples, processing_class=tokenizer, callbacks=[Clock()], **reference
         ).train()
-    return _speed(marks)
+    steps = (
+        _speed([*[before] * WARM_UP_STEPS, after]) for before, after in itertools.pairwise(marks[WARM_UP_STEPS - 1 :])
+    )
+    return max(steps, key=lambda each: each.tokens_per_second)

@@ -23,8 +23,8 @@ MODEL = "hf://HuggingFaceTB/SmolLM2-135M"
 # For each workload: rows in a step on a CPU, steps that are timed there, and the template.
 WORKLOADS = {
     "dpo": (4, 2, None),
-    "system": (8, 1, PLAIN_TEMPLATE),
-    "reasoning": (2, 1, REWRITING_TEMPLATE),
+    "system": (8, 2, PLAIN_TEMPLATE),
+    "reasoning": (2, 2, REWRITING_TEMPLATE),
     "squad": (8, 2, None),
 }
 
@@ -50,13 +50,14 @@ def _spec(name: str, rows: str, tokenizer: str) -> Json:
 
 
 def ours(spec: Json, shared: bool) -> Speed:
+    """Of its fastest whole step, as for TRL: on a CPU the first few still grow the heap."""
     with tempfile.TemporaryDirectory() as folder:
         timed = with_faults({"*": [["time_reference_scores", f"{folder}/seconds"]]})
         lines = train(Path(folder), merged(spec, {"training": {"sharePrefixes": shared}, "env": timed}))
         peak = json.loads(Path(folder, "output/run.json").read_text())["progress"]["peakMemoryBytes"]
         scoring = sum(read_rows(Path(folder, "seconds"))) if Path(folder, "seconds").exists() else 0
-    tokens, seconds = (sum(line[key] for line in lines[WARM_UP_STEPS:]) for key in ("tokens", "seconds"))
-    return Speed(1 / (seconds / tokens + scoring / sum(line["tokens"] for line in lines)), peak)
+    per_token = min(line["seconds"] / line["tokens"] for line in lines[WARM_UP_STEPS:])
+    return Speed(1 / (per_token + scoring / sum(line["tokens"] for line in lines)), peak)
 
 
 def theirs(spec: Json, settings: Json) -> Speed:
@@ -85,17 +86,19 @@ def main(
     for name in only or WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
             spec = _spec(name, write_rows(Path(folder, "rows.jsonl"), rows_of(name, squad, loaded)), tokenizer)
-            pairs = [(ours(spec, True), ours(spec, False)) for _ in range(runs)]
+            # Without sharing, a step under the system prompt is so long that one suffices.
+            slow = merged(spec, {"training": {"maxSteps": 2}}) if name == "system" and not ON_GPU else spec
+            pairs = [(ours(spec, True), ours(slow, False)) for _ in range(runs)]
             (rate, shared), (plain_rate, plain) = (_median(list(speeds)) for speeds in zip(*pairs, strict=True))
             row = {"Workload": name, "Shared": shared, "Not shared": plain, "Gain": f"{rate / plain_rate:.2f}x"}
             if name != "reasoning":  # TRL trains such a chat as one sequence, without the earlier turns' reasoning
                 lean = {"gradient_checkpointing": False, "use_liger_kernel": ON_GPU}
                 tries = [
-                    (theirs(spec, each), each)
+                    (theirs(slow, each), each)
                     for each in (lean | {"micro_batch": size} for size in ((8, 32) if ON_GPU else (1, 4)))
                 ]
                 first, best = max(tries, key=lambda each: each[0].tokens_per_second)
-                peer_rate, peer = _median([first, *(theirs(spec, best) for _ in range(runs - 1))])
+                peer_rate, peer = _median([first, *(theirs(slow, best) for _ in range(runs - 1))])
                 row |= {"TRL": f"{peer}, micro-batch {best['micro_batch']}", "Against TRL": f"{rate / peer_rate:.2f}x"}
         print(row, file=sys.stderr)
         table.append(row)

@@ -200,12 +200,14 @@ def save_gradients(loop, file):
     """For instead_of_training: the loss and the whole gradients of each step's examples, at the first weights."""
     import torch
 
+    from trainmaster_trainer.engines.fsdp2.sharding import local, whole
+
     engine, found = loop.engine, []
     for name, parameter in engine._trained.items():
         if "lora_B" in name:  # or the other matrix would have no gradient
-            parameter.detach().to_local().fill_(0.01)
+            local(parameter.detach()).fill_(0.01)
     engine._update = lambda *_: found.append(
-        {name: value.grad.full_tensor() for name, value in engine._trained.items()}
+        {name: whole(value.grad).clone() for name, value in engine._trained.items()}
     )
     for step in range(1, loop.corpus.max_steps + 1):
         loss = engine.step(loop._rank_batch(step), 0, 0).loss

@@ -24,6 +24,7 @@ for module in (
     # Megatron imports Transformer Engine, which starts CUDA.
     *([] if importlib.util.find_spec("transformer_engine") else ["trainmaster_trainer.engines.megatron.engine"]),
     "peft",
+    "torchmetrics.functional.text",
     "tests.support.training",
     "tests.support.hooks",
 ):

@@ -143,6 +143,8 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     state = Footprint(weights / shards, 4 * trained / shards, 8 * trained / shards)
     if shards == 1:  # frozen weights are then used where they lie
         block, root, whole = trained_block, trained_root, trained
+    if work.spec.resources.ranks == 1 and size == 4:  # and in fp32 on one rank all are, with their gradients
+        block = root = whole = trained_block = trained_root = 0
 
     # Before the backward pass there are only the gradients of earlier passes.
     unreduced = choice.keep_gathered and passes > 1

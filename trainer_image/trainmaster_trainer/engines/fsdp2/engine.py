@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from trainmaster.api.reasons import Failure, Reason
@@ -19,6 +18,7 @@ from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
+from trainmaster_trainer.engines.fsdp2.sharding import whole
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
 from trainmaster_trainer.engines.stepping import SteppingEngine
@@ -148,15 +148,15 @@ class Fsdp2Engine(SteppingEngine):
 
     @torch.no_grad()
     def adapter_weights(self) -> dict[str, torch.Tensor]:
-        return {name: parameter.full_tensor().cpu() for name, parameter in self._trained.items()}
+        return {name: whole(parameter).detach().to("cpu", copy=True) for name, parameter in self._trained.items()}
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         # A module at a time, because some models store several of its tensors as one, or one as several.
         tensors = self._stored_tensors().items()
         self._model._weight_conversions = None  # the same names whether or not this launch read the source
         for _, group in itertools.groupby(tensors, key=lambda item: _AFTER_THE_MODULE.sub(r"\1", item[0])):
-            whole = {name: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for name, tensor in group}
+            plain = {name: whole(tensor) for name, tensor in group}
             yield from revert_weight_conversion(
-                self._model, self._adapter.merged(whole) if self._adapter else whole
+                self._model, self._adapter.merged(plain) if self._adapter else plain
             ).items()
         yield from self._source.carried_tensors() if self._source else ()

@@ -3,8 +3,10 @@
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from trainmaster_trainer.adapters.base import PROMPTS
 from trainmaster_trainer.engines.fsdp2.outputs import Root
@@ -14,8 +16,9 @@ from trainmaster_trainer.models.anatomy import find_blocks, towers
 def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool) -> None:
     # Inputs keep their format: RoPE's tables lose too much in a short one.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    # On one rank FSDP would still copy each frozen weight to use it.
-    in_place = {value for value in root.parameters() if not value.requires_grad and mesh.shape[-1] == 1}
+    # With one shard FSDP would still copy each weight to use it, and each gradient to reduce it.
+    is_plain = dist.get_world_size() == 1 and dtype == torch.float32
+    in_place = {value for value in root.parameters() if mesh.shape[-1] == 1 and (is_plain or not value.requires_grad)}
     wrap = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=in_place)
     for block in find_blocks(root.model):
         wrap(block, reshard_after_forward=not keep_gathered)
@@ -27,3 +30,12 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
         fully_shard(prompts, mesh=mesh, reshard_after_forward=False)  # in fp32, as they are exported
     # Embeddings and head share the root's group, which keeps them tied.
     wrap(root, reshard_after_forward=False)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard, or all of a tensor that is not sharded."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
