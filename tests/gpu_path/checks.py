@@ -1,7 +1,7 @@
 from tests.null_gpu.observation import growth_in_steps
 
 
-def assert_steady(ranks, plan, layers, models=1):
+def assert_steady(ranks, plan, layers):
     """Compiled whole, and after the first validation nothing compiled and one wait for the GPU in each step."""
     for lines in ranks:
         settled = next(line for line in lines if line["event"] == "validation")
@@ -10,4 +10,4 @@ def assert_steady(ranks, plan, layers, models=1):
         assert set(growth_in_steps(lines[lines.index(settled) :], "syncs")) == {1}
         if plan.compiled and plan.engine == "fsdp2":
             assert min(growth_in_steps(lines, "graph_runs")) >= layers
-            assert lines[0]["graphs"] < layers * models, "the blocks share their graphs"
+            assert lines[0]["most_variants"] < layers, "the blocks share their graphs"

@@ -15,6 +15,7 @@ from trainmaster.planning.presets import PRESETS
 pytestmark = pytest.mark.null_gpu
 RECOMPUTED = {"training": {"activationCheckpointing": "full"}}
 QLORA = {"lora": {"quantize": "nf4", "merge": True}}
+ALL_LAYERS_DIFFER = ("gemma4", "nemotron_h")
 
 
 @pytest.fixture
@@ -28,7 +29,11 @@ def tiny(tmp_path):
 )
 @pytest.mark.parametrize("kind", FAMILIES.values())
 def test_each_family_runs(on_gpus, tiny, kind, adapter):
-    result = on_gpus(**merged(tiny(kind), RECOMPUTED | adapter)).result
+    seen = on_gpus(**merged(tiny(kind), RECOMPUTED | adapter))
+    result = seen.result
+    assert seen.ranks[0][0]["most_variants"] < LAYERS or kind in ALL_LAYERS_DIFFER, (
+        "blocks of a kind share their graphs"
+    )
     assert (len(result.losses), result.report.plan.checked) == (3, True)
     assert not [text for text in result.report.warnings or () if "ompil" in text]
 
@@ -45,7 +50,7 @@ def test_each_family_runs(on_gpus, tiny, kind, adapter):
 def test_it_is_steady(on_gpus, tiny, kind, changes):
     schedule = {"data": {"validationFraction": 0.2}, "evaluation": {"everySteps": 3}, "training": {"maxSteps": 6}}
     seen = on_gpus(**merged(merged(tiny(kind), schedule), changes))
-    assert_steady(seen.ranks, seen.result.report.plan, LAYERS, models=2)
+    assert_steady(seen.ranks, seen.result.report.plan, LAYERS)
 
 
 def write_empty_model(folder, config):

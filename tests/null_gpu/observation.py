@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 from tests.support.jobs import read_rows
@@ -20,9 +21,12 @@ def observe(folder, backend="inductor"):
     os.environ["NULL_LOG"] = f"{folder}/nccl"
     if backend != "inductor":
         torch.compiler.set_stance(force_backend=backend)
-    compile_graph, graph_runs = OutputGraph.call_user_compiler, []
+    compile_graph, graph_runs, variants = OutputGraph.call_user_compiler, [], Counter()
 
     def compile_counting(*arguments):
+        code = arguments[0].root_tx.f_code
+        # Unpacking 4-bit weights is compiled for each kind of matrix, whichever block it is in.
+        variants[code, torch.is_grad_enabled()] += code.co_name != "_decode"
         graph = compile_graph(*arguments)
         return lambda *inputs: (graph_runs.append(None), graph(*inputs))[1]
 
@@ -33,6 +37,7 @@ def observe(folder, backend="inductor"):
         line = {name: device_count(name) for name in ("syncs", "cudnn_plans", "pinned_bytes")} | {
             "event": event,
             "graphs": counters["stats"]["unique_graphs"],
+            "most_variants": max(variants.values(), default=0),
             "graph_runs": len(graph_runs),
             "graph_breaks": list(counters["graph_break"]),
             "cache_misses": counters["inductor"]["fxgraph_cache_miss"],

@@ -1,6 +1,6 @@
 """Runs experts whose weights are adapted or quantized, without keeping a second copy of them for the backward pass."""
 
-import types
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +47,6 @@ def _recomputed(outermost: Any, *inputs: Any, **named: Any) -> Any:
 def take_over(outermost: Any, experts: Any, packed_shapes: dict[str, tuple[int, ...]]) -> None:
     """`outermost`: the experts, or PEFT's wrapper of them, whose own way of adding the update cannot be compiled."""
     if packed_shapes or outermost is not experts:
-        # Held by a partial, they would make the compiler build a graph for each layer.
+        # The compiler would build a graph for each layer if the partial held these, or were a bound method.
         experts.packed_shapes = tuple(packed_shapes.items())
-        outermost.forward = types.MethodType(_recomputed, outermost)
+        outermost.forward = partial(_recomputed, outermost)

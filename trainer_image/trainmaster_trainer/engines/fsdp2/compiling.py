@@ -78,6 +78,8 @@ class Blocks:
         # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
         # alone for that, though the backward pass has no need of it.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        # Each kind of block has a graph to train and one to validate, and a hybrid model has more than four kinds.
+        torch._dynamo.config.recompile_limit = 24
         for block in blocks:
             forward: Any = routing.returning(block.forward) if routing else block.forward
             if compiled:

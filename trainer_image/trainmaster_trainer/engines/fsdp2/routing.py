@@ -9,6 +9,11 @@ import torch
 Forward = Callable[..., Any]
 
 
+def _forward_of(module: torch.nn.Module) -> Forward:
+    """Not as a bound method, for which the compiler would build a graph in each layer."""
+    return vars(module).get("forward") or partial(type(module).forward, module)
+
+
 def _noting_choices(seen: list[torch.Tensor], forward: Forward, *inputs: Any, **named: Any) -> Any:
     seen.append(inputs[1] if len(inputs) > 1 else named["top_k_index"])
     return forward(*inputs, **named)
@@ -38,12 +43,12 @@ class Routing:
         self._seen: list[torch.Tensor] = []
         self.found: list[torch.Tensor] = []  # in this pass
         for module in map(model.get_submodule, experts):
-            module.forward = partial(_noting_choices, self._seen, module.forward)
+            module.forward = partial(_noting_choices, self._seen, _forward_of(module))
         if with_logits and (recorder := (model.get_decoder()._can_record_outputs or {}).get("router_logits")):
             kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
             for name, module in model.named_modules():
                 if isinstance(module, kind) and (getattr(recorder, "layer_name", None) or "") in name:
-                    module.forward = partial(_noting_logits, self._seen, index, module.forward)
+                    module.forward = partial(_noting_logits, self._seen, index, _forward_of(module))
 
     def returning(self, forward: Forward) -> Forward:
         """Goes directly around a block, and makes what was seen part of its result."""
