@@ -4,13 +4,17 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from tools.dashboard import dashboard
 from trainmaster.api.base import Json
 from trainmaster.api.crd import custom_resource_definition, spec_schema, status_schema
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import dump_documents
+from trainmaster.api.site import Site
 
 ROOT = Path(__file__).parent.parent
+_VALUES_SCHEMA = ROOT / "helm/trainmaster/values.schema.json"
 _NOTICE = "Generated from operator/trainmaster/api by `make generate`."
 
 
@@ -46,10 +50,21 @@ def _field_reference() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _plain_schema(model: type[BaseModel]) -> Json:
+    text = json.dumps(model.model_json_schema())
+    return json.loads(text.replace('"x-kubernetes-int-or-string": true', '"type": ["integer", "string"]'))
+
+
 def editor_schema() -> Json:
-    text = json.dumps(TrainingJob.model_json_schema())
-    text = text.replace('"x-kubernetes-int-or-string": true', '"type": ["integer", "string"]')
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | json.loads(text)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _plain_schema(TrainingJob)
+
+
+def _values_schema() -> Json:
+    """The chart's, with the parts that the operator reads brought up to date."""
+    schema, site = json.loads(_VALUES_SCHEMA.read_bytes()), _plain_schema(Site)
+    schema["$defs"], reference = site.pop("$defs") | {"Site": site}, {"$ref": "#/$defs/Site"}
+    schema["properties"] |= {"jobs": reference, "namespaceJobs": {"type": "object", "additionalProperties": reference}}
+    return schema
 
 
 def generated_files() -> dict[Path, str]:
@@ -57,6 +72,7 @@ def generated_files() -> dict[Path, str]:
     return {
         ROOT / "crds/trainingjobs.yaml": crd,
         ROOT / "helm/trainmaster/files/trainingjobs.yaml": crd,  # a chart cannot read outside its folder
+        _VALUES_SCHEMA: json.dumps(_values_schema(), indent=2) + "\n",
         ROOT / "docs/fields.md": _field_reference(),
         ROOT / "schemas/trainingjob.json": json.dumps({"$comment": _NOTICE} | editor_schema(), indent=1) + "\n",
         ROOT / "helm/trainmaster/files/dashboard.json": json.dumps(dashboard(), indent=1) + "\n",

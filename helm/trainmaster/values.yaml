@@ -26,6 +26,23 @@ allow:
   # Those that the restricted Pod Security level allows.
   volumeKinds: [configMap, csi, downwardAPI, emptyDir, ephemeral, persistentVolumeClaim, projected, secret]
 
+# Defaults and limits for every job. docs/clusters.md has examples.
+jobs: {}
+  # launcher: job                   # for jobs whose runPolicy.launcher is auto
+  # queue: research                 # Kueue's LocalQueue, for jobs that name none
+  # gpuLabel: nvidia.com/gpu.product  # or cloud.google.com/gke-accelerator, karpenter.k8s.aws/instance-gpu-name
+  # cards: {}                       # name: {memory, resource, nodeLabels}
+  # tolerations: []                 # of every GPU pod
+  # podTemplate: {}                 # merged in before the job's own
+  # gangScheduler: volcano          # or coscheduling
+  # labels: [team, project]         # those of a TrainingJob that reach its pods and metrics
+  # requireQueue: true
+  # maxGpus: 64                     # of one job
+  # activeDeadline: 7d              # for jobs without runPolicy.activeDeadline
+
+# The same for single namespaces, as {NAMESPACE: {...}}. Each setting replaces the one in jobs; cards add up.
+namespaceJobs: {}
+
 userRoles:
   # Let those who have the built-in view, edit or admin role use TrainingJobs too.
   aggregate: true
@@ -49,6 +66,9 @@ monitoring:
 # More than one shortens the gap when the operator's node is lost.
 replicas: 1
 
+# With more than one replica, a drain leaves one running.
+podDisruptionBudget: true
+
 crd:
   # Turn off if the CRD is applied from crds/ by other means.
   install: true
@@ -63,5 +83,11 @@ resources:
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []
+# Default: replicas prefer different nodes.
+affinity: {}
+# Give it one above the jobs', so that none of them preempts their own operator.
+priorityClassName: ""
+# Default: user 1000, or on OpenShift the user that it assigns.
+podSecurityContext: {}
 extraVolumes: []
 extraVolumeMounts: []

@@ -101,7 +101,7 @@ class Client:
 
     def logs(self, name: str, node: int = 0, follow: bool = False) -> Iterator[str]:
         """One node's log in each attempt whose pods still exist, between lines that say how each began and ended."""
-        announced, read, closed = set[int](), set[int](), set[int]()
+        announced, read, closed = set[int](), set[tuple[int, int | None]](), set[int]()
         while True:
             body = self._read(name)
             status = Status.model_validate(body.get("status", {}))
@@ -109,13 +109,15 @@ class Client:
                 if attempt.number not in announced:
                     announced.add(attempt.number)
                     yield f"--- Attempt {attempt.number}"
-                if attempt.number not in read and (lines := self._pod_log(body, attempt, node, follow)):
-                    read.add(attempt.number)
+                # After its queue has taken it back, an attempt has new pods.
+                admission, is_saving = (attempt.number, attempt.requeues), attempt.requeues and not attempt.started_at
+                if not (admission in read or is_saving) and (lines := self._pod_log(body, attempt, node, follow)):
+                    read.add(admission)
                     yield from lines
                 if attempt.reason:
                     closed.add(attempt.number)
                     yield f"--- Attempt {attempt.number} ended. {attempt.reason}: {attempt.message}"
-                    if attempt.number not in read:
+                    if admission not in read:
                         yield f"--- Its pods are gone. After a fault, their logs are in {attempt.output}/logs."
             if not status.attempts and (not follow or _has_ended(body, status)):
                 yield f"--- No attempt has been made. {status.reason}: {status.message}"

@@ -41,7 +41,12 @@ EVENTS = Resource("v1", "events", "Event")
 CLAIMS = Resource("v1", "persistentvolumeclaims", "PersistentVolumeClaim")
 NAMESPACES = Resource("v1", "namespaces", "Namespace")
 LEASES = Resource("coordination.k8s.io/v1", "leases", "Lease")
-BY_KIND = {resource.kind: resource for resource in (PYTORCH_JOBS, JOBS, SERVICES)}
+LIMIT_RANGES = Resource("v1", "limitranges", "LimitRange")
+QUOTAS = Resource("v1", "resourcequotas", "ResourceQuota")
+
+
+def resource_of(api_version: str, kind: str) -> Resource:
+    return Resource(api_version, kind.lower() + ("es" if kind.endswith("s") else "s"), kind)
 
 
 class ApiError(Exception):

@@ -26,3 +26,11 @@ tests:
           - {labels: '{alertname="TrainingJobIdleGpus", name="idle"}', value: 1}
           - {labels: '{alertname="TrainingJobRestarting", name="flapping"}', value: 1}
           - {labels: '{alertname="TrainingJobCheckpointOld", name="unsaved"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'trainmaster_job_phase{namespace="a", name="queued", phase="Queued"}', values: 1x400}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing", name="queued"})', eval_time: 355m, exp_samples: []}
+      - expr: 'count by (alertname) (ALERTS{alertstate="firing", name="queued"})'
+        eval_time: 365m
+        exp_samples: [{labels: '{alertname="TrainingJobQueuedLong"}', value: 1}]

@@ -15,7 +15,7 @@ def cluster():
     try:
         cluster.namespace(OPERATOR_NAMESPACE)
         cluster.helm_install()
-        cluster.install_pytorchjob()  # after the operator, which must notice it
+        cluster.install_controllers()  # after the operator, which must notice their kinds
         yield cluster
     finally:
         cluster.stop()
@@ -36,5 +36,17 @@ def team(cluster, data, outputs):
 
 @pytest.fixture
 def lax_team(cluster, data, outputs):
-    """The same without Pod Security, which a PyTorchJob's workers need."""
+    """The same without Pod Security."""
     yield from _furnished(cluster.namespace(restricted=False), data, outputs)
+
+
+@pytest.fixture
+def reinstalled(cluster):
+    """For a test that changes the chart's values."""
+    yield
+    cluster.helm_install()
+
+
+@pytest.fixture(params=["job", "pytorchjob"])
+def launcher(request):
+    return request.param

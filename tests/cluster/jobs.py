@@ -1,3 +1,4 @@
+import copy
 import json
 
 from tests.cluster.harness import HOST_POD
@@ -6,7 +7,7 @@ from tests.support.training import SHORT_RUN
 
 
 def tiny_job(name="demo", **changes):
-    return merged(manifest(name, **SHORT_RUN, podTemplate=HOST_POD), {"spec": changes})
+    return merged(manifest(name, **SHORT_RUN, podTemplate=copy.deepcopy(HOST_POD)), {"spec": changes})
 
 
 def scripted_job(script, name="demo", **changes):
@@ -41,3 +42,13 @@ def step_of(status):
 def reporting(report):
     """A script that serves this report, as a trainer would."""
     return f"echo '{json.dumps(report)}' > /tmp/report; httpd -p 9464 -h /tmp; {SLEEP}"
+
+
+def labelled(job, **labels):
+    """With Kueue's labels, as in queue_name="research"."""
+    named = {f"kueue.x-k8s.io/{key.replace('_', '-')}": value for key, value in labels.items()}
+    return merged(job, {"metadata": {"labels": named}})
+
+
+def manifest_of(api_version, kind, name, **fields):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}} | fields

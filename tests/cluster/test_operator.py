@@ -1,8 +1,6 @@
 """The operator against real pods, with shell scripts in the trainer's place."""
 
-import json
 import re
-import time
 
 import pytest
 
@@ -11,12 +9,10 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
 SUCCEED = say("Completed", 0)
-# The stand-in PyTorchJob controller holds workers back until the Master listens.
 LISTEN = "httpd -p 9464 -h /tmp;"
 ON_ATTEMPT_1 = """case "$TRAINMASTER_ASSIGNMENT" in *'"attempt": 1,'*) %s;; *) %s;; esac"""
 
 
-@pytest.mark.parametrize("launcher", ["job", "pytorchjob"])
 def test_when_one_pod_dies_all_are_replaced(lax_team, launcher):
     script = LISTEN + ON_ATTEMPT_1 % (f'[ "$PET_NODE_RANK" = 0 ] || {{ sleep 2; kill -9 $$; exit 9; }}; {SLEEP}', SLEEP)
     lax_team.apply(scripted_job(script, resources={"nodes": 2}, runPolicy={"launcher": launcher}))
@@ -28,8 +24,7 @@ def test_when_one_pod_dies_all_are_replaced(lax_team, launcher):
     )
 
 
-def test_a_master_that_exits_0_without_a_commit_is_no_success(lax_team):
-    """The PyTorchJob itself calls this a success."""
+def test_a_pod_that_exits_0_without_a_commit_is_no_success(lax_team):
     script = f'{LISTEN} [ "$PET_NODE_RANK" = 1 ] || {{ sleep 4; exit 0; }}; {SLEEP}'
     lax_team.apply(scripted_job(script, resources={"nodes": 2}, runPolicy={"backoffLimit": 0}))
     status = lax_team.finish("demo", "Failed")
@@ -43,7 +38,6 @@ def test_a_broken_collective_is_retried(team):
     assert reasons(team.finish("demo")) == ["CollectiveFailed", "Completed"]
 
 
-@pytest.mark.parametrize("launcher", ["job", "pytorchjob"])
 def test_awkward_names_all_run(lax_team, launcher):
     names = ["7b-sft", "llama-3.1-sft", "a" * 62 + "x", "a" * 62 + "y"]
     reach_master = "until nc -w 1 $MASTER_ADDR 9464 -e true; do sleep 1; done"
@@ -66,10 +60,7 @@ def test_a_pod_has_memory_for_shm_read_only_inputs_and_no_credentials(team, outp
 
 
 def test_a_gpu_job_lands_on_the_node_with_its_card(cluster, team):
-    capacity = {"status": {"capacity": {"nvidia.com/gpu": "2"}}}
-    for node, product in (("node1", "NVIDIA-H100-PCIe"), ("node2", "NVIDIA-H100-80GB-HBM3")):
-        cluster.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", json.dumps(capacity))
-        cluster.kubectl("label", "--overwrite", "node", node, f"nvidia.com/gpu.product={product}")
+    cluster.advertise_gpus(node1="NVIDIA-H100-PCIe", node2="NVIDIA-H100-80GB-HBM3")
     team.apply(scripted_job(SUCCEED, resources={"gpu": {"type": "h100-sxm", "perNode": 2}}))
     assert team.finish("demo")["plan"]["gpus"] == 2
     assert [pod["spec"]["nodeName"] for pod in team.items("pods")] == ["node2"]
@@ -126,25 +117,6 @@ def test_what_keeps_pods_from_starting_is_named_and_released(cluster, team):
         ]
     assert team.status("e")["reason"] == "ClaimNotFound"
     wait_for(lambda: not team.items("pods"))
-
-
-def test_a_queue_may_suspend_and_edit_the_child(cluster, team):
-    """The Job controller is held back for the moment in which Kueue's webhook would act."""
-    job = scripted_job(SUCCEED, runPolicy={"launcher": "job", "startTimeout": "12s"})
-    job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "research", "kueue.x-k8s.io/priority-class": "high"}
-    with cluster.paused("kube-controller-manager"):
-        team.apply(job)
-        (child,) = wait_for(lambda: team.items("jobs"))
-        edit = ["patch", "job", child["metadata"]["name"], "--type=merge", "-p"]
-        team.kubectl(*edit, '{"spec": {"suspend": true}}')
-    assert job["metadata"]["labels"].items() <= child["metadata"]["labels"].items()
-    team.finish("demo", "Queued")
-    time.sleep(13)
-    assert team.status("demo")["phase"] == "Queued"
-    flavour = {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node2"}}}}
-    team.kubectl(*edit, json.dumps({"spec": flavour | {"suspend": False}}))
-    assert reasons(team.finish("demo")) == ["Completed"]
-    assert [pod["spec"]["nodeName"] for pod in team.items("pods")] == ["node2"]
 
 
 def test_a_silent_or_oversized_report_delays_no_other(team):

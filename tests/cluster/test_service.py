@@ -19,12 +19,6 @@ SUCCEED = say("Completed", 0)
 CHART = ROOT / "helm/trainmaster"
 
 
-@pytest.fixture
-def reinstalled(cluster):
-    yield
-    cluster.helm_install()
-
-
 def may(cluster, user, *request):
     return cluster.run("kubectl", "auth", "can-i", "--as", user, *request, check=False).returncode == 0
 
@@ -100,7 +94,7 @@ def test_the_chart_checks_its_values_and_renders_all_its_options(cluster):
     options = ["networkPolicy.enabled=true", "networkPolicy.trainingNamespaces={default}", "monitoring.dashboard=true"]
     rendered = cluster.run("helm", "template", "other", CHART, "--set", ",".join(options)).stdout
     created = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=rendered)
-    assert (created.count("networkpolicy"), created.count("configmap")) == (2, 1)
+    assert (created.count("networkpolicy"), created.count("configmap")) == (2, 2)
     options = ["monitoring.serviceMonitor=true", "monitoring.alerts=true", "monitoring.labels.release=prom"]
     objects = YAML().load_all(cluster.run("helm", "template", CHART, "--set", ",".join(options)).stdout)
     rules, monitor = (each for each in objects if each and each["apiVersion"].startswith("monitoring"))

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.harness import UPSTREAM_CRD
+from tests.cluster.harness.stand_ins import UPSTREAM_CRD
 from tests.cluster.jobs import reasons, tiny_job
 from tests.support import reference, scratch
 from tests.support.jobs import prompt_learning, read_rows
@@ -14,10 +14,8 @@ pytestmark = pytest.mark.cluster
 LONG = {"maxSteps": 60}
 
 
-@pytest.mark.parametrize(("namespace", "kind"), [("team", "jobs"), ("lax_team", "pytorchjobs")])
-def test_two_nodes_train_through_either_launcher(request, cluster, train, outputs, namespace, kind):
-    team = request.getfixturevalue(namespace)
-    team.apply(tiny_job(resources={"nodes": 2}, training=LONG))
+def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, launcher):
+    team.apply(tiny_job(resources={"nodes": 2}, training=LONG, runPolicy={"launcher": launcher}))
     watch = cluster.spawn("kubectl", "-n", team.name, "get", "trainingjobs", "-w", stdout=subprocess.PIPE, text=True)
     status = team.finish("demo")
     watch.terminate()
@@ -34,7 +32,7 @@ def test_two_nodes_train_through_either_launcher(request, cluster, train, output
         "Reconciling": "False",
         "Stalled": "False",
     }
-    assert len(team.items(kind)) == 1
+    assert len(team.items(f"{launcher}s")) == 1
     assert {pod["spec"]["nodeName"] for pod in team.items("pods")} == {"node1", "node2"}
     assert {"AttemptCreated", "CheckpointSaved", "Completed"} <= {event["reason"] for event in team.items("events")}
 

@@ -21,12 +21,13 @@ class Simulation:
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
         self.status = Status()
         self.children, self.pods, self.events = [], [], []
-        self.report = self.refusal = None
+        self.report = self.refusal = self.workload = None
         self._uids = map(str, itertools.count())
 
     def change_spec(self, **changes):
         self.changes = merged(self.changes, changes)
-        self.job = job(generation=self.job.metadata.generation + 1, **self.changes)
+        labels, self.job = self.job.metadata.labels, job(generation=self.job.metadata.generation + 1, **self.changes)
+        self.job.metadata.labels = labels
         return self
 
     def edit(self, **changes):
@@ -34,7 +35,9 @@ class Simulation:
 
     def decide(self, act=True):
         """Without `act`, the operator dies between its status write and its actions."""
-        observed = Observed(tuple(self.children), tuple(self.pods), self.report, self.refusal, self.cluster)
+        observed = Observed(
+            tuple(self.children), tuple(self.pods), self.report, self.refusal, self.cluster, self.workload
+        )
         decision = reconcile(self.job, self.status, observed, self.now)
         self.status = Status.model_validate(decision.status.to_json())  # nothing else survives a pass
         self.events += decision.events
@@ -47,9 +50,30 @@ class Simulation:
             ]
         if act and (attempt := decision.create) and not self.refusal and not observed.child_of(attempt):
             self.children.append(Child(attempt.name, next(self._uids), attempt.number, attempt.launcher))
-            self.pods += [Pod(f"pod-{rank}", next(self._uids), attempt.number, rank) for rank in range(attempt.nodes)]
-            self.report = None
+            self._make_pods(attempt)
         return decision
+
+    def _make_pods(self, attempt):
+        self.report = None
+        for rank in range(attempt.nodes):
+            self.pods.append(Pod(f"pod-{rank}", next(self._uids), attempt.number, rank, created_at=self.now))
+
+    def suspend_child(self):
+        """As a queue does. The launcher then deletes the pods."""
+        self.change_child(suspended=True, generation=self.children[-1].generation + 1)
+        grace = self.now + timedelta(minutes=2)
+        self.pods = [
+            replace(pod, delete_by=pod.delete_by or grace, gone=pod.gone or not pod.started) for pod in self.pods
+        ]
+        return self
+
+    def resume_child(self):
+        """The old pods go first, as both launchers see to."""
+        self.now += timedelta(seconds=1)
+        self.pods = [replace(pod, gone=True) for pod in self.pods]
+        self.change_child(suspended=False, generation=self.children[-1].generation + 1)
+        self._make_pods(self.status.last_attempt)
+        return self
 
     def settle(self, seconds=0):
         self.now += timedelta(seconds=seconds)
@@ -62,9 +86,8 @@ class Simulation:
 
     def change_pods(self, *ranks, **fields):
         number = self.status.last_attempt.number
-        self.pods = [
-            replace(pod, **fields) if pod.attempt == number and pod.node_rank in ranks else pod for pod in self.pods
-        ]
+        newest = {pod.node_rank: pod for pod in self.pods if pod.attempt == number and pod.node_rank in ranks}
+        self.pods = [replace(pod, **fields) if pod in newest.values() else pod for pod in self.pods]
         return self
 
     def change_child(self, **fields):

@@ -55,7 +55,8 @@ class AnyOrder(RuleBasedStateMachine):
 
     def _pods(self, ranks=(0, 1)):
         last = self.sim.status.last_attempt
-        return [pod for pod in self.sim.pods if last and pod.attempt == last.number and pod.node_rank in ranks]
+        own = (pod for pod in self.sim.pods if last and pod.attempt == last.number and pod.node_rank in ranks)
+        return list({pod.node_rank: pod for pod in own}.values())  # the newest of each node
 
     def _running(self, ranks):
         return [pod.node_rank for pod in self._pods(ranks) if pod.is_alive(self.sim.now)]
@@ -103,6 +104,11 @@ class AnyOrder(RuleBasedStateMachine):
             replace(pod, delete_by=grace) if pod.attempt == child.attempt else pod for pod in self.sim.pods
         ]
 
+    @precondition(lambda self: self.sim.children and self.sim.status.live_attempt)
+    @rule()
+    def the_queue_takes_it_back_or_admits_it(self):
+        (self.sim.resume_child if self.sim.children[-1].suspended else self.sim.suspend_child)()
+
     @rule(change=st.sampled_from(EDITS))
     def the_job_is_edited(self, change):
         self.sim.change_spec(**change)
@@ -122,10 +128,59 @@ class AnyOrder(RuleBasedStateMachine):
         """Whatever came before, a trainer that always crashes brings the job to an end."""
         self.sim.edit(runPolicy={"suspend": False})
         for _ in range(2 * LIMIT + 6):
-            if self.sim.settle(400).status.attempts:
+            if self.sim.settle(400).status.live_attempt and self.sim.children and self.sim.children[-1].suspended:
+                self.sim.resume_child()
+            if self.sim.status.attempts:
                 self.sim.end(*self._running((0, 1)), reason="Crashed")
         assert self.sim.settle().status.finished
 
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(max_examples=80, stateful_step_count=50)
+
+
+class AnyQueueing(RuleBasedStateMachine):
+    """With nothing but a queue's suspensions, at any moment and seen or not, the first attempt runs to its end."""
+
+    def __init__(self):
+        super().__init__()
+        self.sim = Simulation(runPolicy={"backoffLimit": 0}).settle()
+        self.child = self.sim.children[0].uid
+
+    @rule()
+    def the_operator_looks(self):
+        self.sim.decide()
+
+    @rule(seconds=st.sampled_from([1, 20, 50]))
+    def time_passes(self, seconds):
+        self.sim.now += timedelta(seconds=seconds)
+
+    @rule()
+    def the_queue_acts(self):
+        (self.sim.resume_child if self.sim.children[0].suspended else self.sim.suspend_child)()
+
+    @rule(ranks=RANKS, word=st.sampled_from([None, "Preempted", "CollectiveFailed"]), gone=st.booleans())
+    def pods_move_on(self, ranks, word, gone):
+        if not self.sim.children[0].suspended:
+            self.sim.change_pods(*ranks, started=True)
+        else:
+            self.sim.end(*ranks, reason=word).change_pods(*ranks, gone=gone)
+
+    @rule()
+    def the_operator_restarts(self):
+        self.sim.pods = [pod for pod in self.sim.pods if not pod.gone]
+
+    @invariant()
+    def it_keeps_its_child_at_no_cost(self):
+        assert ([child.uid for child in self.sim.children], self.sim.reasons) == ([self.child], [None])
+
+    def teardown(self):
+        if self.sim.children[0].suspended:
+            assert self.sim.settle().status.phase == "Queued"
+            self.sim.resume_child()
+        assert self.sim.start().status.phase == "Running"
+        assert self.sim.end(0, 1, reason="Completed").settle().state == ("Succeeded", "Completed")
+
+
+TestAnyQueueing = AnyQueueing.TestCase
+TestAnyQueueing.settings = settings(max_examples=80, stateful_step_count=30)

@@ -24,6 +24,9 @@ class Server:
     def get(self, resource, namespace, name):
         return {"spec": {"accessModes": ["ReadWriteMany"]}} if resource == kube.CLAIMS else None
 
+    def find(self, resource, namespace):
+        return []
+
     def serves(self, _):
         return False
 

@@ -132,9 +132,9 @@ def test_the_start_timeout_names_the_obstacle_and_releases_the_pods():
 
 
 def test_clocks_stand_still_in_a_queue():
-    sim = Simulation(runPolicy={"startTimeout": "1m", "activeDeadline": "1m"}).settle().change_child(suspended=True)
+    sim = Simulation(runPolicy={"startTimeout": "1m", "activeDeadline": "1m"}).settle().suspend_child()
     assert sim.settle().settle(10**5).status.phase == "Queued"
-    assert sim.change_child(suspended=False).settle().settle(59).start().settle(59).status.phase == "Running"
+    assert sim.resume_child().settle().settle(59).start().settle(59).status.phase == "Running"
 
 
 def test_the_active_deadline_adds_up_attempts():
@@ -176,12 +176,9 @@ def test_admission(changes, claims, state):
     assert (sim.state, bool(sim.children)) == (state, state[0] == "Starting")
 
 
-@pytest.mark.parametrize(
-    ("served", "restricted", "nodes", "launcher"),
-    [(True, False, 2, "pytorchjob"), (False, False, 2, "job"), (True, True, 2, "job"), (True, True, 1, "pytorchjob")],
-)
-def test_auto_picks_a_pytorchjob_where_its_pods_can_run(served, restricted, nodes, launcher):
-    sim = Simulation(Cluster(served, restricted, CLAIMS), resources={"nodes": nodes}).settle()
+@pytest.mark.parametrize(("served", "launcher"), [(True, "pytorchjob"), (False, "job")])
+def test_auto_picks_a_pytorchjob_where_it_is_served(served, launcher):
+    sim = Simulation(Cluster(served, CLAIMS)).settle()
     assert sim.children[0].launcher == launcher
 
 

@@ -16,7 +16,7 @@ from trainmaster.planning.plan import Planner
 from trainmaster.reconcile.admission import admit_job, new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
-from trainmaster.rendering.names import attempt_labels, child_name
+from trainmaster.rendering.names import attempt_labels, child_name, node_rank
 from trainmaster.rendering.pod import TrainerImage, pod_template
 
 H100 = {"resources": {"gpu": {"type": "h100-sxm", "perNode": 8}}}
@@ -97,10 +97,15 @@ def test_the_assignment_holds_no_secret_and_nothing_for_the_kubelet_to_expand():
     assert json.loads(text)["spec"]["data"]["train"][0]["source"] == source
 
 
-@pytest.mark.parametrize(("nodes", "replicas"), [(1, {"Master": 1}), (3, {"Master": 1, "Worker": 2})])
-def test_a_pytorchjob_has_workers_only_if_needed(nodes, replicas):
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_pytorchjob_is_one_set_of_workers_that_know_their_ranks(nodes):
     (child,) = render_attempt(*first_attempt(job(resources={"nodes": nodes}), "pytorchjob"))
-    assert {role: spec["replicas"] for role, spec in child["spec"]["pytorchReplicaSpecs"].items()} == replicas
+    ((role, replica),) = child["spec"]["pytorchReplicaSpecs"].items()
+    assert (role, replica["replicas"], "restartPolicy" in replica["template"]["spec"]) == ("Worker", nodes, False)
+    assert variables(replica["template"]["spec"])["MASTER_ADDR"] == child["metadata"]["name"] + "-worker-0"
+    kubeflows = {"training.kubeflow.org/replica-type": "worker", "training.kubeflow.org/replica-index": "0"}
+    assert node_rank({"labels": replica["template"]["metadata"]["labels"] | kubeflows}) == 0
+    assert node_rank({"labels": kubeflows}) == 1, "an older operator's workers follow a Master"
 
 
 @pytest.mark.parametrize("launcher", ["job", "pytorchjob"])

@@ -19,11 +19,17 @@ groups:
         annotations:
           summary: The job has failed. Its status.message says what to change.
       - alert: TrainingJobNotStarting
-        expr: max by (namespace, name) (trainmaster_job_phase{phase=~"Pending|Starting"})
+        expr: max by (namespace, name) (trainmaster_job_phase{phase=~"Pending|Starting|Restarting"})
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: The job's pods have not started. Its status.message says what they wait for.
+      - alert: TrainingJobQueuedLong
+        expr: max by (namespace, name) (trainmaster_job_phase{phase="Queued"})
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: The job has been in its queue for six hours. Its status.message has Kueue's reason.
       - alert: TrainingJobIdleGpus
         expr: >-
           max by (namespace, name) (changes(trainmaster_job_step[10m])) == 0

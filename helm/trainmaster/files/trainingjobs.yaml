@@ -677,6 +677,11 @@ spec:
                         - rtx-pro-6000
                         type: string
                         description: 'Run only on nodes with this card. Default: any NVIDIA GPU.'
+                      profile:
+                        maxLength: 63
+                        minLength: 1
+                        type: string
+                        description: "In place of type: a MIG profile such as 3g.40gb, or a card that the cluster's admin has named."
                       perNode:
                         description: 'GPUs, and so ranks, in each pod. Default: 1.'
                         maximum: 72
@@ -688,17 +693,21 @@ spec:
                         x-kubernetes-int-or-string: true
                         description: "Usable memory of each GPU, to plan for. Default: the type's."
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .profile
+                      message: set type or profile, not both
+                      rule: '!(has(self.type) && has(self.profile))'
                     description: Left out, the job trains on CPU with one rank per node.
                   cpu:
                     minimum: 0
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
                     x-kubernetes-int-or-string: true
-                    description: 'CPU request of each pod. Default: a core per rank.'
+                    description: 'CPU request of each pod. Default: a core per rank; a quarter for a CPU job of unknown size.'
                   memory:
                     minimum: 0
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
                     x-kubernetes-int-or-string: true
-                    description: 'Memory request and limit of each pod. Default: the planned need as request, and no limit.'
+                    description: 'Memory request and limit of each pod. Default: the planned need as request, and no limit unless the namespace asks for one.'
                   extra:
                     description: Other resources of each pod, such as rdma/ib.
                     type: object
@@ -1106,6 +1115,10 @@ spec:
                     description: Fail once the job's attempts have run this long in all. Time in a queue is not counted.
                   startTimeout:
                     description: "Fail if an attempt's pods have not all started in this time. Default: 1h."
+                    pattern: ^([0-9]{1,5}[dhms]){1,4}$
+                    type: string
+                  partialStartTimeout:
+                    description: 'Outside a queue, release the pods that have a node and try again, if the others have found none in this time. 0s turns it off. Default: 2m.'
                     pattern: ^([0-9]{1,5}[dhms]){1,4}$
                     type: string
                   stallTimeout:
@@ -1725,10 +1738,27 @@ spec:
                     childUid:
                       type: string
                       description: UID of its child, once that is queued or has started a pod.
+                    queue:
+                      type: string
+                      description: Kueue's LocalQueue, if it is in one.
+                    queueDigest:
+                      type: string
+                      description: Identifies the labels and annotations that Kueue was given.
+                    queuedAt:
+                      format: date-time
+                      type: string
+                      description: When its queue last took it back.
+                    requeues:
+                      type: integer
+                      description: How often its queue took it back after its pods had started.
                     admittedAt:
                       format: date-time
                       type: string
                       description: When it began to wait for pods; unset while it is queued.
+                    partialSince:
+                      format: date-time
+                      type: string
+                      description: Since when only some of its pods have had a node.
                     startedAt:
                       format: date-time
                       type: string
@@ -1736,6 +1766,13 @@ spec:
                     podsDigest:
                       type: string
                       description: Identifies those pods, so that a replaced one is noticed.
+                    podsCreatedAt:
+                      format: date-time
+                      type: string
+                      description: When the first of those pods was made.
+                    childGeneration:
+                      type: integer
+                      description: Its child's generation then, which a suspension raises.
                     advancedAt:
                       format: date-time
                       type: string
@@ -1785,7 +1822,7 @@ spec:
                 description: That time, on each of their GPUs.
                 type: integer
               restarts:
-                description: Attempts after the first, and restarts within an attempt's pods.
+                description: Times that its pods were replaced, and restarts within them.
                 type: integer
               goodput:
                 type: number

@@ -26,3 +26,7 @@ labels:
 {{- $image := index . 1 -}}
 {{- with $root.Values.image.registry }}{{ trimSuffix "/" . }}/{{ end }}{{ $image.repository }}:{{ $image.tag | default $root.Chart.AppVersion }}
 {{- end -}}
+
+{{- define "trainmaster.jobValues" -}}
+{{ dict "jobs" (.Values.jobs | default dict) "namespaceJobs" (.Values.namespaceJobs | default dict) | toJson }}
+{{- end -}}

@@ -12,25 +12,47 @@ spec:
     metadata:
       labels:
         {{- include "trainmaster.labels" . | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
+      {{- $restart := dict "trainmaster.dev/values" (include "trainmaster.jobValues" . | sha256sum) }}
+      annotations: {{ merge $restart (.Values.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ include "trainmaster.name" . }}
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- if .Values.affinity }}
+      affinity: {{ toJson .Values.affinity }}
+      {{- else }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector: {matchLabels: {{ include "trainmaster.selector" . | fromYaml | toJson }}}
+      {{- end }}
+      {{- if .Values.podSecurityContext }}
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      {{- else }}
       securityContext:
         runAsNonRoot: true
+        {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
         runAsUser: 1000
         runAsGroup: 1000
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
+      {{- end }}
       containers:
         - name: operator
           image: {{ include "trainmaster.image" (list . .Values.image) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [trainmaster, operator]
           args:
-            - --address=0.0.0.0
+            - --address=
+            - --values=/etc/trainmaster/values.json
             - --trainer-image={{ include "trainmaster.image" (list . .Values.trainerImage) }}
             - --poll-seconds={{ .Values.pollSeconds }}
             - --lease={{ .Release.Namespace }}/{{ include "trainmaster.name" . }}
@@ -60,5 +82,7 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts: {{ toJson .Values.extraVolumeMounts }}
-      volumes: {{ toJson .Values.extraVolumes }}
+          {{- $mount := dict "name" "job-values" "mountPath" "/etc/trainmaster" "readOnly" true }}
+          volumeMounts: {{ append (.Values.extraVolumeMounts | default list) $mount | toJson }}
+      {{- $volume := dict "name" "job-values" "configMap" (dict "name" (include "trainmaster.name" .)) }}
+      volumes: {{ append (.Values.extraVolumes | default list) $volume | toJson }}

@@ -7,6 +7,11 @@
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], verbs: [get]}
+  - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
 {{- end }}
 
 {{- /* Takes a list: the root context, the role's name, and its namespace or "". The role's rules must follow. */}}
@@ -36,9 +41,10 @@ metadata:
   {{- include "trainmaster.metadata" . | nindent 2 }}
 
 {{- include "trainmaster.grant" (list . $name "") }}
-  # To notice when PyTorchJob is installed, and for a namespace's Pod Security level.
+  # To notice when PyTorchJob is installed, and whether a namespace assigns UIDs.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloadpriorityclasses], verbs: [get]}
 {{- if not .Values.namespaces }}
 {{- include "trainmaster.jobRules" . }}
 {{- end }}

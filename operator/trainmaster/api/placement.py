@@ -32,16 +32,28 @@ Launcher = Literal["pytorchjob", "job"]
 
 class Gpu(Section):
     type: GpuType | None = Field(None, description="Run only on nodes with this card. Default: any NVIDIA GPU.")
+    profile: str | None = Field(
+        None,
+        min_length=1,
+        max_length=63,
+        description="In place of type: a MIG profile such as 3g.40gb, or a card that the cluster's admin has named.",
+    )
     per_node: int = Field(1, ge=1, le=72, description="GPUs, and so ranks, in each pod.")
     memory: Quantity | None = Field(None, description="Usable memory of each GPU, to plan for. Default: the type's.")
+
+    rules = (at_most_one("type", "profile"),)
 
 
 class Resources(Section):
     nodes: int = Field(1, ge=1, le=4096, description="Number of pods.")
     gpu: Gpu | None = Field(None, description="Left out, the job trains on CPU with one rank per node.")
-    cpu: Quantity | None = Field(None, description="CPU request of each pod. Default: a core per rank.")
+    cpu: Quantity | None = Field(
+        None, description="CPU request of each pod. Default: a core per rank; a quarter for a CPU job of unknown size."
+    )
     memory: Quantity | None = Field(
-        None, description="Memory request and limit of each pod. Default: the planned need as request, and no limit."
+        None,
+        description="Memory request and limit of each pod. Default: the planned need as request, and no limit unless "
+        "the namespace asks for one.",
     )
     extra: dict[str, Quantity] = Field({}, description="Other resources of each pod, such as rdma/ib.")
 
@@ -94,6 +106,11 @@ class RunPolicy(Section):
         None, description="Fail once the job's attempts have run this long in all. Time in a queue is not counted."
     )
     start_timeout: Duration = Field("1h", description="Fail if an attempt's pods have not all started in this time.")
+    partial_start_timeout: Duration = Field(
+        "2m",
+        description="Outside a queue, release the pods that have a node and try again, if the others have found none "
+        "in this time. 0s turns it off.",
+    )
     stall_timeout: Duration = Field(
         "10m",
         description="End ranks that have not finished a pass in this time. Loading, compiling and saving get six "

@@ -11,6 +11,7 @@ import typer
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import InvalidManifest, load_job
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.site import Sites
 
 INVALID = 2
 
@@ -24,6 +25,9 @@ Volumes = Annotated[
     typer.Option("--volume", metavar="CLAIM=DIR", help="The folder that stands for pvc://CLAIM."),
 ]
 DefaultImage = Annotated[str, typer.Option(help="The image of jobs that name none.")]
+Values = Annotated[
+    Path | None, typer.Option("--values", metavar="FILE", help="The chart's values, for its jobs and namespaceJobs.")
+]
 
 
 class Style(StrEnum):
@@ -46,6 +50,13 @@ def fail_with(failure: Failure) -> NoReturn:
 def read_job(file: Path, settings: list[str] | None) -> TrainingJob:
     try:
         return load_job(file, settings or ())
+    except InvalidManifest as problems:
+        fail(str(problems), INVALID)
+
+
+def read_sites(file: Path | None) -> Sites:
+    try:
+        return Sites.load(file) if file else Sites()
     except InvalidManifest as problems:
         fail(str(problems), INVALID)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainmaster.cli.arguments import DefaultImage, fail, printable, require_extra
+from trainmaster.cli.arguments import DefaultImage, Values, fail, printable, read_sites, require_extra
 from trainmaster.reconcile.policy import Policy
 from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
 
@@ -83,7 +83,8 @@ def operator(
     poll_seconds: Annotated[float, typer.Option(min=0.1, help="Time between readings of each trainer's progress.")] = 5,
     metrics_port: Annotated[int, typer.Option(help="Serves /metrics.")] = 9090,
     health_port: Annotated[int, typer.Option(help="Serves /healthz.")] = 8080,
-    address: Annotated[str, typer.Option(help="Where both ports listen.")] = "127.0.0.1",
+    address: Annotated[str, typer.Option(help="Where both ports listen. Empty: everywhere.")] = "127.0.0.1",
+    values: Values = None,
 ) -> None:
     """Run the operator, in a pod or against the current kubeconfig."""
     require_extra("operator", "kopf", "kubernetes")
@@ -93,7 +94,8 @@ def operator(
     lists = (allow_images, allow_service_accounts, allow_volume_kinds)
     policy = Policy(*(tuple(text.replace(",", " ").split()) for text in lists))
     image = TrainerImage(trainer_image, tuple(trainer_pull_secret or ()))
+    namespaces, sites = tuple(namespace or ()), read_sites(values)
     with _explained():
         run_operator(
-            Settings(image, policy, lease, tuple(namespace or ()), poll_seconds, metrics_port, health_port, address)
+            Settings(image, policy, lease, namespaces, poll_seconds, metrics_port, health_port, address, sites)
         )

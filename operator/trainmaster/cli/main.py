@@ -16,12 +16,15 @@ from trainmaster.cli.arguments import (
     DefaultImage,
     File,
     Settings,
+    Values,
     fail,
     read_job,
+    read_sites,
 )
 from trainmaster.reconcile.admission import admit_job, new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,13 +61,15 @@ def render(
         LauncherName | None, typer.Option(help="Default: the job's own, and for auto a PyTorchJob.")
     ] = None,
     trainer_image: DefaultImage = DEFAULT_IMAGE,
+    values: Values = None,
 ) -> None:
     """Print what the operator would create for the job's first attempt."""
     job = read_job(file, [*(settings or ()), *([f"runPolicy.launcher={launcher}"] if launcher else [])])
-    site = Cluster(serves_pytorchjob=True)
+    namespace = Namespace(read_sites(values).of(job.metadata.namespace))
+    job, offline = namespace.site.with_defaults(job), Cluster(serves_pytorchjob=True, namespace=namespace)
     try:
-        status = Status(plan=admit_job(job, site, Status()).plan)
+        status = Status(plan=admit_job(job, offline, Status()).plan)
     except Failure as failure:
         fail(failure.message, 1 if failure.reason is Reason.DOES_NOT_FIT else INVALID)
-    status.attempts = [new_attempt(job, status, site, datetime.now(UTC))]
-    typer.echo(dump_documents(render_attempt(job, status, TrainerImage(trainer_image))), nl=False)
+    status.attempts = [new_attempt(job, status, offline, datetime.now(UTC))]
+    typer.echo(dump_documents(render_attempt(job, status, TrainerImage(trainer_image), namespace)), nl=False)

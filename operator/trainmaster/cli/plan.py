@@ -14,11 +14,25 @@ from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure
 from trainmaster.api.report import Plan
 from trainmaster.api.units import format_bytes
-from trainmaster.cli.arguments import INVALID, File, Format, Settings, Style, Volumes, fail, read_job, read_volumes
+from trainmaster.cli.arguments import (
+    INVALID,
+    File,
+    Format,
+    Settings,
+    Style,
+    Values,
+    Volumes,
+    fail,
+    read_job,
+    read_sites,
+    read_volumes,
+)
 from trainmaster.planning.advice import fewest_gpus, refusal
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.shapes import Shape
+from trainmaster.reconcile.admission import spec_on_devices
+from trainmaster.rendering.namespace import Namespace
 
 app = typer.Typer()
 _BAR_WIDTH = 40
@@ -89,9 +103,14 @@ def plan(
     volumes: Volumes = None,
     suggest: Annotated[bool, typer.Option("--suggest", help="List the fewest GPUs of each type that fit.")] = False,
     style: Format = Style.text,
+    values: Values = None,
 ) -> None:
     """Check a job and choose its layout, offline. Exits with 1 if it does not fit."""
-    planner = Planner.of(read_job(file, settings).spec)
+    job = read_job(file, settings)
+    try:
+        planner = Planner.of(spec_on_devices(job.spec, Namespace(read_sites(values).of(job.metadata.namespace))))
+    except Failure as failure:
+        fail(failure.message, INVALID)
     spec, folders = planner.spec, read_volumes(volumes, [])
     teacher = _stored_shape(Model(source=spec.distillation.teacher.source), folders) if spec.distillation else None
     planner = replace(

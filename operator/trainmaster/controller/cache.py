@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from trainmaster.api.base import Json
 from trainmaster.api.report import Report
 from trainmaster.reconcile.model import Child, Obstacle, Pod
-
-_BULKY = ("managedFields", "annotations")
+from trainmaster.rendering import kueue
 
 
 @dataclass
@@ -26,7 +25,12 @@ class Entry:
     def remember_job(self, body: Json) -> bool:
         """Whether it is news. The answer to our own write and the watch both bring it, in either order."""
         if is_news := self.job is None or _version(body) > _version(self.job):
-            metadata = {key: value for key, value in body["metadata"].items() if key not in _BULKY}
+            # The others are bulky: kubectl keeps the whole manifest in one.
+            annotations = {
+                key: text for key, text in body["metadata"].get("annotations", {}).items() if kueue.PREFIX in key
+            }
+            metadata = body["metadata"] | {"annotations": annotations}
+            metadata.pop("managedFields", None)
             self.job = body | {"metadata": metadata}
         return is_news
 

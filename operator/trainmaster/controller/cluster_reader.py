@@ -1,47 +1,39 @@
-"""What a pass reads besides the job's own objects. A burst of jobs asks the same, so answers are kept for a moment."""
+"""What a pass reads besides the job's own objects."""
 
-import functools
 import re
 import threading
-import time
-from collections.abc import Callable
-from typing import Any
 
 from trainmaster import kube as api
-from trainmaster.api.base import Json
+from trainmaster.api.site import Sites
 from trainmaster.api.spec import Spec
-from trainmaster.reconcile.model import Child, Cluster, Obstacle
+from trainmaster.controller.kueue_reader import read_workload
+from trainmaster.controller.namespace_reader import read_namespace
+from trainmaster.controller.recent import Recent
+from trainmaster.reconcile.model import Child, Cluster, Obstacle, Workload
 from trainmaster.reconcile.policy import Policy
-
-_FRESH_SECONDS = 2
 
 
 class ClusterReader:
-    def __init__(self, kube: api.Kube, policy: Policy) -> None:
-        self._kube, self._policy = kube, policy
-        self._moment, self._answers = 0.0, dict[tuple, Any]()
+    def __init__(self, kube: api.Kube, policy: Policy, sites: Sites) -> None:
+        self._kube, self._policy, self._sites = kube, policy, sites
+        self._recent = Recent(kube)
         self._one_list_at_a_time = threading.Lock()
 
-    def _recent(self, read: Callable[..., Any], *arguments: object) -> Any:
-        if time.monotonic() > self._moment + _FRESH_SECONDS:
-            self._moment, self._answers = time.monotonic(), {}
-        answers, key = self._answers, (read, *arguments)
-        if key not in answers:
-            answers[key] = read(*arguments)
-        return answers[key]
-
     def cluster(self, namespace: str, specs: list[Spec]) -> Cluster:
-        get = functools.partial(self._recent, self._kube.get)
-        claims = {name: get(api.CLAIMS, namespace, name) for spec in specs for name in spec.claims()}
+        claims = {name: self._recent.get(api.CLAIMS, namespace, name) for spec in specs for name in spec.claims()}
         may_use = any(spec.run_policy.launcher != "job" for spec in specs)
-        serves = may_use and self._recent(self._kube.serves, api.PYTORCH_JOBS)
-        space: Json = (serves and get(api.NAMESPACES, None, namespace)) or {"metadata": {}}
         return Cluster(
-            serves_pytorchjob=serves,
-            restricted=space["metadata"].get("labels", {}).get("pod-security.kubernetes.io/enforce") == "restricted",
+            serves_pytorchjob=may_use and self._recent(self._kube.serves, api.PYTORCH_JOBS),
             claims={name: tuple(claim["spec"].get("accessModes", ())) for name, claim in claims.items() if claim},
             policy=self._policy,
+            namespace=read_namespace(self._recent, namespace, self._sites.of(namespace), specs),
         )
+
+    def workload(self, namespace: str, child: Child) -> Workload | None:
+        try:
+            return read_workload(self._recent, namespace, child)
+        except api.ApiError as error:  # Kueue's own conversion webhook may be down; the job is followed all the same
+            return Workload(f"Its Workload cannot be read: {error.message[:500]}")
 
     def pod_refusal(self, namespace: str, child: Child) -> Obstacle | None:
         """A quota's or Pod Security's refusal of a pod is told only in an event on the child."""

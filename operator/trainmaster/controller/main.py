@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -35,8 +36,9 @@ async def _serve(settings: Settings) -> None:
     lease = Lease(client, settings.lease) if settings.lease else None
     controller = Controller(settings, client, lease.is_held if lease else lambda: True)
     watch_health = WatchHealth(client, _WATCHED, settings.namespaces)
-    prometheus_client.REGISTRY.register(JobCollector(controller.jobs))
-    prometheus_client.start_http_server(settings.metrics_port, settings.address)
+    prometheus_client.REGISTRY.register(JobCollector(controller.jobs, settings.sites))
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    prometheus_client.start_http_server(settings.metrics_port, settings.address or everywhere)
 
     async def health(_: web.BaseRequest) -> web.Response:
         return web.Response(status=500 if watch_health.problem else 200, text=watch_health.problem or "ok")

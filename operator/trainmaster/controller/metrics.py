@@ -1,5 +1,6 @@
 """Prometheus metrics. Per-job series are read from the cache at each scrape, so they go when the job does."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
@@ -10,8 +11,10 @@ from pydantic import ValidationError
 
 from trainmaster.api.base import Json
 from trainmaster.api.gauges import PROGRESS_GAUGES, SCORE_GAUGE, SCORE_LABELS, progress_values, score_values
+from trainmaster.api.site import Sites
 from trainmaster.api.status import Status
 from trainmaster.reconcile.accounts import seconds_held
+from trainmaster.rendering.names import chosen_labels
 
 PASS_SECONDS = Histogram("trainmaster_reconcile_duration_seconds", "Time taken by one pass over one job.")
 PASS_ERRORS = Counter("trainmaster_reconcile_errors", "Passes that failed and were retried.")
@@ -21,7 +24,7 @@ ACTIVE = Gauge("trainmaster_operator_active", "1 on the operator that acts, 0 on
 _GAUGES = PROGRESS_GAUGES | {
     "gpus": "GPUs that the job's running pods hold.",
     "attempts": "Attempts made so far.",
-    "restarts": "Attempts after the first, and restarts within an attempt's pods.",
+    "restarts": "Times that its pods were replaced, and restarts within them.",
     "goodput": "Share of the time that pods ran which went into steps that were kept.",
     "gpu_seconds": "Time for which the job has held GPUs, summed over them.",
     "checkpoint_age_seconds": "While it runs: time since its latest checkpoint, or its pods' start if later.",
@@ -44,8 +47,8 @@ def job_values(status: Status, now: datetime) -> dict[str, float]:
 
 
 class JobCollector(Collector):
-    def __init__(self, jobs: Callable[[], Iterable[Json]]) -> None:
-        self._jobs = jobs
+    def __init__(self, jobs: Callable[[], Iterable[Json]], sites: Sites | None = None) -> None:
+        self._jobs, self._sites = jobs, sites or Sites()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         phase = GaugeMetricFamily("trainmaster_job_phase", "1 for the job's present phase.", labels=[*_LABELS, "phase"])
@@ -53,6 +56,7 @@ class JobCollector(Collector):
             name: GaugeMetricFamily(f"trainmaster_job_{name}", text, labels=_LABELS) for name, text in _GAUGES.items()
         }
         scores = GaugeMetricFamily("trainmaster_job_score", SCORE_GAUGE, labels=_LABELS + SCORE_LABELS)
+        chosen = GaugeMetricFamily("trainmaster_job_labels", "1, with the job's chosen labels as label_NAME.")
         for job in self._jobs():
             try:
                 status = Status.model_validate(job.get("status", {}))
@@ -60,10 +64,14 @@ class JobCollector(Collector):
                 continue  # its passes fail and are counted; the other jobs' series must not go with it
             labels = [job["metadata"]["namespace"], job["metadata"]["name"]]
             phase.add_metric([*labels, status.phase], 1)
+            found = chosen_labels(job["metadata"].get("labels", {}), self._sites.of(labels[0]).labels)
+            named = {"label_" + re.sub(r"\W", "_", key): value for key, value in found.items()}
+            chosen.add_sample(chosen.name, dict(zip(_LABELS, labels, strict=True)) | named, 1)
             for name, value in job_values(status, datetime.now(UTC)).items():
                 gauges[name].add_metric(labels, value)
             for own, value in score_values(status):
                 scores.add_metric(labels + own, value)
         yield phase
         yield scores
+        yield chosen
         yield from gauges.values()

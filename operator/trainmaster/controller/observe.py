@@ -5,8 +5,9 @@ from datetime import datetime
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome
+from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.reconcile.model import Child, Exit, Obstacle, Pod
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, node_rank
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -39,6 +40,10 @@ def read_child(body: Json) -> Child:
         finished_at=_time(end.get("lastTransitionTime")),
         disrupted=end.get("reason") == "PodFailurePolicy",
         note=end.get("message", ""),
+        generation=metadata.get("generation", 1),
+        queue=metadata["labels"].get(QUEUE_LABEL),
+        priority_class=metadata["labels"].get("kueue.x-k8s.io/priority-class"),
+        gang_scheduler=metadata["labels"].get(GANG_LABEL),
     )
 
 
@@ -60,6 +65,7 @@ def read_pod(body: Json, gone: bool = False) -> Pod:
         address=status.get("podIP"),
         node=body["spec"].get("nodeName"),
         unreachable_since=_unreachable_since(body),
+        created_at=_time(metadata.get("creationTimestamp")),
     )
 
 

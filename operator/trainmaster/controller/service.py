@@ -4,12 +4,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 import aiohttp
 
 from trainmaster.api.base import Json
+from trainmaster.api.site import Sites
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.metrics import PASS_ERRORS, PASS_SECONDS, QUEUE_DEPTH
 from trainmaster.controller.observe import read_child, read_pod
@@ -35,13 +36,14 @@ class Settings:
     poll_seconds: float
     metrics_port: int
     health_port: int
-    address: str
+    address: str  # empty for all, of both families
+    sites: Sites = field(default_factory=Sites)
 
 
 class Controller:
     def __init__(self, settings: Settings, kube: Kube, may_act: Callable[[], bool]) -> None:
         self._settings, self._may_act = settings, may_act
-        self._syncer = Syncer(kube, settings.trainer_image, settings.policy)
+        self._syncer = Syncer(kube, settings.trainer_image, settings.policy, settings.sites)
         self._threads = ThreadPoolExecutor(WORKERS, thread_name_prefix="sync")
         self._entries: defaultdict[str, Entry] = defaultdict(Entry)
         self._unconfirmed: set[str] = set()
@@ -69,6 +71,8 @@ class Controller:
     def pod_changed(self, body: Json, deleted: bool) -> None:
         uid, pod = body["metadata"]["labels"][UID_LABEL], read_pod(body, gone=deleted)
         self._entries[uid].pods[pod.uid] = pod
+        if pod.node_rank == 0 and not pod.started:  # a queue has admitted the attempt again
+            self._entries[uid].reports.pop(pod.attempt, None)
         self._queue.add(uid)
 
     async def run(self) -> None:

@@ -11,6 +11,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import InvalidManifest, validate_job
 from trainmaster.api.reasons import Reason
+from trainmaster.api.site import Sites
 from trainmaster.api.status import Status
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.cluster_reader import ClusterReader, without_values
@@ -22,10 +23,12 @@ from trainmaster.reconcile.model import Child, Cluster, Decision, Observed, Obst
 from trainmaster.reconcile.policy import Policy
 from trainmaster.reconcile.reconciler import note_operator_error, reconcile, refuse_unreadable
 from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.gangs import GANGS, group_name
 from trainmaster.rendering.names import UID_LABEL
 from trainmaster.rendering.pod import TrainerImage
 
 _SLOW_START = timedelta(seconds=3)
+_NO_CONTROLLER = timedelta(seconds=30)
 
 
 @dataclass
@@ -38,10 +41,10 @@ class PassResult:
 
 
 class Syncer:
-    def __init__(self, kube: api.Kube, default_image: TrainerImage, policy: Policy) -> None:
-        self._kube = kube
+    def __init__(self, kube: api.Kube, default_image: TrainerImage, policy: Policy, sites: Sites) -> None:
+        self._kube, self._sites = kube, sites
         self._default_image = default_image
-        self._cluster_reader = ClusterReader(kube, policy)
+        self._cluster_reader = ClusterReader(kube, policy, sites)
         self._events = EventRecorder(kube)
         self._service_pool = ThreadPoolExecutor(4, thread_name_prefix="service")
 
@@ -82,9 +85,9 @@ class Syncer:
         if not confirm and before.attempts and _is_consequential(before, decision):
             return self._sync(body, entry, confirm=True)
 
-        job = decision.job
-        objects = render_attempt(job, decision.status, self._default_image) if job and decision.create else []
-        # A Service runs nothing, so unlike the child it need not wait until its attempt is recorded.
+        job, image = decision.job, self._default_image
+        objects = render_attempt(job, decision.status, image, decision.namespace) if job and decision.create else []
+        # A Service or a PodGroup runs nothing, so unlike the child it need not wait until its attempt is recorded.
         early = [self._service_pool.submit(self._create, each) for each in objects[:-1]]
         if decision.status != before:
             stored = self._kube.replace_status(api.TRAINING_JOBS, body, decision.status.to_json())
@@ -105,7 +108,10 @@ class Syncer:
                 result.refusals[decision.create.number] = made
             elif made:
                 result.created = read_child(made)
-            if made and made != observed.refusal:
+            # A refusal may hold the time or a port, and so differ at every try.
+            if made and not (
+                isinstance(made, Obstacle) and observed.refusal and made.reason == observed.refusal.reason
+            ):
                 result.wake_at = now
         for event in decision.events:
             self._events.announce(body, event, now)
@@ -113,8 +119,9 @@ class Syncer:
 
     def _decide(self, body: Json, before: Status, observed: Observed, now: datetime, may_read: bool) -> Decision:
         document = {key: body[key] for key in ("apiVersion", "kind", "metadata", "spec")}
+        site = self._sites.of(body["metadata"]["namespace"])
         try:
-            decide = partial(reconcile, job := validate_job(document), before)
+            decide = partial(reconcile, job := site.with_defaults(validate_job(document)), before)
         except InvalidManifest as problems:
             decide, job = partial(refuse_unreadable, document, before, str(problems)), None
         decision = decide(observed, now)
@@ -131,20 +138,21 @@ class Syncer:
     def _try_child(self, job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | None:
         """Only the API server knows all that a pod may hold. A quota's refusal may pass once the old pods are gone."""
         trial = next_status(job, cluster, status, admit_job(job, cluster, status))
-        answer = self._create(render_attempt(job, trial, self._default_image)[-1], dry_run=True)
+        answer = self._create(render_attempt(job, trial, self._default_image, cluster.namespace)[-1], dry_run=True)
         return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None
 
     def _refresh(self, body: Json, entry: Entry) -> list[str]:
         namespace, selector = body["metadata"]["namespace"], f"{UID_LABEL}={body['metadata']['uid']}"
         if not body.get("status", {}).get("attempts"):
             return []  # an attempt is recorded before its child exists
+        # Pods first, so that the suspension which took one away is never missed.
+        pods = {pod.uid: pod for pod in map(read_pod, self._kube.find(api.PODS, namespace, labelSelector=selector))}
         bodies = [
             child
             for resource in (api.JOBS, api.PYTORCH_JOBS)
             for child in self._kube.find(resource, namespace, labelSelector=selector)
         ]
         children = {child.uid: child for child in map(read_child, bodies)}
-        pods = {pod.uid: pod for pod in map(read_pod, self._kube.find(api.PODS, namespace, labelSelector=selector))}
         stale = [uid for uid in (*entry.children, *entry.pods) if uid not in children and uid not in pods]
         entry.children = children
         entry.pods = {uid: replace(pod, gone=True) for uid, pod in entry.pods.items()} | pods
@@ -154,26 +162,38 @@ class Syncer:
         observed = Observed(tuple(entry.children.values()), tuple(entry.pods.values()))
         if not (attempt := status.live_attempt):
             return observed
-        child = observed.child_of(attempt)
-        refusal = None if child else entry.refusals.get(attempt.number)
-        overdue = attempt.admitted_at and not attempt.started_at and now >= attempt.admitted_at + _SLOW_START
-        if child and overdue and len(observed.pods_of(attempt)) < attempt.nodes:
-            refusal = self._cluster_reader.pod_refusal(body["metadata"]["namespace"], child)
-        return replace(observed, report=entry.reports.get(attempt.number), refusal=refusal)
+        child, namespace = observed.child_of(attempt), body["metadata"]["namespace"]
+        observed = replace(observed, report=entry.reports.get(attempt.number))
+        if child is None:
+            return replace(observed, refusal=entry.refusals.get(attempt.number))
+        if child.suspended:
+            return replace(observed, workload=self._cluster_reader.workload(namespace, child))
+        pods = [pod for pod in observed.pods_of(attempt) if not pod.gone]
+        if attempt.started_at or not attempt.admitted_at or len(pods) >= attempt.nodes:
+            return observed
+        waited = now - max(attempt.admitted_at, attempt.created_at)
+        refusal = self._cluster_reader.pod_refusal(namespace, child) if waited >= _SLOW_START else None
+        if not (refusal or pods) and waited >= _NO_CONTROLLER and child.launcher == "pytorchjob":
+            words = f"PyTorchJob {child.name} has no pods. Check that Kubeflow's training operator runs, and its log."
+            refusal = Obstacle("NoPods", words)
+        return replace(observed, refusal=refusal)
 
     def _create(self, body: Json, dry_run: bool = False) -> Json | Obstacle | None:
         """None if it was there already."""
         try:
-            return self._kube.create(api.BY_KIND[body["kind"]], body, dry_run)
-        except api.ApiError as error:
-            if error.status not in (400, 403, 404, 422):
-                raise
+            return self._kube.create(api.resource_of(body["apiVersion"], body["kind"]), body, dry_run)
+        except api.NETWORK_ERRORS as error:
+            words = f"The API server did not answer ({type(error).__name__}); a webhook may be holding it up."
+            return Obstacle("ChildRefused", f"The {body['kind']} could not be created. {words}")
+        except api.ApiError as error:  # a webhook that is down gives a 500
             reason = Reason.INVALID_SPEC.value if error.status in (400, 422) else "ChildRefused"
             return Obstacle(reason, f"The cluster refused the {body['kind']}: {without_values(error.message)}")
 
     def _delete(self, namespace: str, child: Child) -> None:
         if child.launcher == "job":
             self._kube.delete(api.SERVICES, namespace, child.name)
+        for gang in (gang for kind, gang in GANGS.items() if kind == child.gang_scheduler):
+            self._kube.delete(api.resource_of(gang.api_version, "PodGroup"), namespace, group_name(child.name))
         self._kube.delete(api.JOBS if child.launcher == "job" else api.PYTORCH_JOBS, namespace, child.name, child.uid)
 
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.status import Status
 from trainmaster.local.processes import LocalAttempt
+from trainmaster.reconcile.admission import spec_on_devices
 from trainmaster.reconcile.model import Cluster, Decision, Observed
 from trainmaster.reconcile.reconciler import reconcile
 
@@ -51,7 +52,8 @@ def run_locally(
             if decision.create:
                 if attempt:
                     attempt.close()
-                attempt = LocalAttempt(job, status, volumes, log)
+                placed = job.model_copy(update={"spec": spec_on_devices(job.spec, cluster.namespace)})
+                attempt = LocalAttempt(placed, status, volumes, log)
             time.sleep(_TICK_SECONDS)
     finally:
         if attempt:

@@ -51,6 +51,20 @@ CARDS: dict[GpuType, Card] = {
     ),
 }
 
+# Karpenter's name for the cards that AWS has, and where two share a name, the size that tells them apart.
+KARPENTER_NAMES: dict[GpuType, tuple[str, str | None]] = {
+    "a100-40gb": ("a100", "40960"),
+    "a100-80gb": ("a100", "81920"),
+    "h100-sxm": ("h100", None),
+    "h200": ("h200", None),
+    "b200": ("b200", None),
+    "gb200": ("gb200", None),
+    "l40s": ("l40s", None),
+    "l4": ("l4", None),
+    "a10g": ("a10g", None),
+    "t4": ("t4", None),
+}
+
 
 def card_named(name: str) -> Card | None:
     """By the name that the driver gives."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trainmaster.planning.memory import training_state_bytes
 from trainmaster.planning.workload import Choice, Workload
 
-_GPU_PROCESS_BYTES = 4 << 30  # torch with CUDA's libraries, the compiler's workers, and a spare process
+GPU_PROCESS_BYTES = 4 << 30  # torch with CUDA's libraries, the compiler's workers, and a spare process
 _EXPORT_FILE_BYTES = 4e9
 WRITE_BYTES_PER_SECOND = 500e6  # assumed of each node's way to the output
 
@@ -38,6 +38,6 @@ def needs_of(work: Workload, choice: Choice, rank_bytes: float) -> Needs:
     elif policy.enabled and policy.background:
         staged = resources.ranks_per_node * training_state_bytes(work, layout)
         pinned = staged if resources.gpu else 0.0
-    processes = resources.ranks_per_node * _GPU_PROCESS_BYTES if resources.gpu else rank_bytes
+    processes = resources.ranks_per_node * GPU_PROCESS_BYTES if resources.gpu else rank_bytes
     host = processes + staged + min(export, _EXPORT_FILE_BYTES)
     return Needs(checkpoint, disk, host, pinned, checkpoint / resources.nodes / WRITE_BYTES_PER_SECOND)

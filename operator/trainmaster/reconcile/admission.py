@@ -1,5 +1,7 @@
 """Refuses what cannot work before a pod exists, and chooses the launcher."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import PurePosixPath
 
@@ -8,13 +10,17 @@ from trainmaster.api.locations import Location
 from trainmaster.api.placement import Launcher
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import ASSIGNMENT_VARIABLE
+from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Status
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner, Verdict
 from trainmaster.reconcile.model import Cluster, Obstacle
 from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.devices import device_claims, find_devices
+from trainmaster.rendering.kueue import queue_digest
 from trainmaster.rendering.names import child_name
+from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage, pod_template
 
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
@@ -23,12 +29,24 @@ _MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer 
 
 def admit_job(job: TrainingJob, cluster: Cluster, status: Status) -> Verdict:
     """Raises a Failure if no attempt could succeed."""
-    planner, last = Planner.of(job.spec), status.last_attempt
+    spec, most = spec_on_devices(job.spec, cluster.namespace), cluster.namespace.site.max_gpus
+    if spec.resources.gpu and most is not None and spec.resources.ranks > most:
+        raise Failure(
+            Reason.NOT_ALLOWED,
+            f"spec.resources: {spec.resources.ranks} GPUs are more than the {most} that a job may have here. "
+            "Use fewer, or ask for the chart's jobs.maxGpus to be raised and then edit or recreate the job.",
+        )
+    planner, last = Planner.of(spec), status.last_attempt
     if status.plan and status.checkpoints and last and last.output == job.spec.output.location:
         planner = planner.keeping(status.plan.engine)
     verdict = admit(planner)
     _check_pod(job, next_status(job, cluster, status, verdict), cluster)
     return verdict
+
+
+def spec_on_devices(spec: Spec, namespace: Namespace) -> Spec:
+    with _reading_the_pod_template():
+        return find_devices(spec, namespace).spec
 
 
 def next_status(job: TrainingJob, cluster: Cluster, status: Status, verdict: Verdict) -> Status:
@@ -37,37 +55,54 @@ def next_status(job: TrainingJob, cluster: Cluster, status: Status, verdict: Ver
 
 
 def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetime) -> Attempt:
-    number = status.last_attempt.number + 1 if status.last_attempt else 1
+    last, resources = status.last_attempt, spec_on_devices(job.spec, cluster.namespace).resources
+    number = last.number + 1 if last else 1
+    # Tries that let go of their nodes share one startTimeout.
+    waiting_since = (
+        last.admitted_at if last and last.reason == Reason.PARTIAL_START and status.phase != "Suspended" else None
+    )
     return Attempt(
         number=number,
         name=child_name(job.metadata, number),
         launcher=_choose_launcher(job.spec, cluster),
-        nodes=job.spec.resources.nodes,
-        gpus=job.spec.resources.ranks if job.spec.resources.gpu else 0,
+        nodes=resources.nodes,
+        gpus=resources.ranks if resources.gpu else 0,
         spec_digest=job.spec.pod_digest(),
         output=job.spec.output.location,
+        queue=_queue_of(job, cluster),
+        queue_digest=queue_digest(job.metadata),
         created_at=now,
-        admitted_at=now,
+        admitted_at=waiting_since or now,
     )
 
 
-def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
-    spec = job.spec
+def _queue_of(job: TrainingJob, cluster: Cluster) -> str | None:
+    return job.metadata.labels.get(QUEUE_LABEL) or cluster.namespace.default_queue
+
+
+@contextmanager
+def _reading_the_pod_template() -> Iterator[None]:
     try:
-        cluster.policy.check(spec)
-        render_attempt(job, status, TrainerImage())
-        pod = pod_template(job, status, TrainerImage())["spec"]
-        container = pod["containers"][0]
-        mounts = {PurePosixPath(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
-        volumes = {volume["name"]: set(volume) for volume in pod["volumes"]}
-        orders = next(variable["value"] for variable in container["env"] if variable["name"] == ASSIGNMENT_VARIABLE)
-        size = len(orders)
+        yield
     except (LookupError, TypeError, AttributeError, ValueError, StopIteration) as error:
         raise Failure(
             Reason.INVALID_SPEC,
             f"spec.podTemplate.spec: not shaped like a pod's spec ({type(error).__name__}: {str(error)[:200]}). "
             "Containers, volumes and variables each need a name, and mounts a name and a mountPath.",
         ) from error
+
+
+def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
+    spec = job.spec
+    with _reading_the_pod_template():
+        cluster.policy.check(spec)
+        render_attempt(job, status, TrainerImage(), cluster.namespace)
+        pod = pod_template(job, status, TrainerImage(), cluster.namespace)["spec"]
+        container = pod["containers"][0]
+        mounts = {PurePosixPath(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
+        volumes = {volume["name"]: set(volume) for volume in pod["volumes"]}
+        orders = next(variable["value"] for variable in container["env"] if variable["name"] == ASSIGNMENT_VARIABLE)
+        size = len(orders)
     if size > _MAX_VARIABLE_BYTES:
         raise Failure(Reason.INVALID_SPEC, f"spec: larger than {_MAX_VARIABLE_BYTES:,} bytes as JSON; shorten it.")
 
@@ -90,8 +125,16 @@ def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
         )
 
 
-def missing_prerequisite(spec: Spec, cluster: Cluster) -> Obstacle | None:
+def missing_prerequisite(job: TrainingJob, cluster: Cluster) -> Obstacle | None:
     """What may yet appear: GitOps tools apply objects in any order."""
+    spec, namespace = job.spec, cluster.namespace
+    if namespace.site.require_queue and not _queue_of(job, cluster):
+        return Obstacle("QueueRequired", f"Jobs in this namespace must be queued. Add the label {QUEUE_LABEL}.")
+    for kind, name in device_claims(spec, namespace.site):
+        if namespace.claimed_gpus.get((kind, name), 0) is None:
+            return Obstacle(
+                "ClaimNotFound", f"There is no {kind} {name[:253]} in this namespace. Create it, or fix the name."
+            )
     for claim in spec.claims():
         if claim not in cluster.claims:
             return Obstacle(
@@ -110,6 +153,4 @@ def missing_prerequisite(spec: Spec, cluster: Cluster) -> Obstacle | None:
 def _choose_launcher(spec: Spec, cluster: Cluster) -> Launcher:
     if spec.run_policy.launcher != "auto":
         return spec.run_policy.launcher
-    # Kubeflow gives workers an init container that the restricted level refuses.
-    workers_refused = cluster.restricted and spec.resources.nodes > 1
-    return "pytorchjob" if cluster.serves_pytorchjob and not workers_refused else "job"
+    return "pytorchjob" if cluster.serves_pytorchjob else "job"

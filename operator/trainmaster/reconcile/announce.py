@@ -52,6 +52,8 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
         found.append(
             Event("RestartedInPlace", f"The ranks start again in their pods. {last.last_restart}", warning=True)
         )
+    if last and before.live_attempt and (last.requeues or 0) > (before.live_attempt.requeues or 0):
+        found.append(Event(Reason.PREEMPTED.value, "The queue took the job back. It saves, and keeps its place."))
     if last and last.reason and before.live_attempt and not after.finished:
         fault = Reason.named(last.reason).retry is not Retry.FREE
         found.append(Event(last.reason, f"Attempt {last.number} ended: {last.message}", warning=fault))

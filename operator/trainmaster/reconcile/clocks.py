@@ -6,6 +6,7 @@ from trainmaster.api.placement import RunPolicy
 from trainmaster.api.reasons import Reason, Retry
 from trainmaster.api.status import Attempt, Status
 from trainmaster.api.units import seconds
+from trainmaster.reconcile import partial_start
 
 _FIRST_BACKOFF_SECONDS = 5
 _MAX_BACKOFF_SECONDS = 300
@@ -32,9 +33,11 @@ def expiry(policy: RunPolicy, status: Status) -> datetime | None:
     return _after(status.finished_at, policy.ttl_after_finished)
 
 
-def retry_time(status: Status) -> datetime | None:
+def retry_time(policy: RunPolicy, status: Status) -> datetime | None:
     """The first retry is at once, since most faults happen once. From the second on, the pause doubles."""
     last = status.last_attempt
+    if last and last.finished_at and last.reason == Reason.PARTIAL_START:
+        return last.finished_at + partial_start.pause(policy, last)
     if not (last and last.finished_at and last.reason) or status.failures < 2:
         return None
     if Reason.named(last.reason).retry is not Retry.COUNTED:
@@ -43,11 +46,12 @@ def retry_time(status: Status) -> datetime | None:
     return last.finished_at + timedelta(seconds=pause)
 
 
-def next_look_for_pods(attempt: Attempt, now: datetime) -> datetime | None:
-    """A refusal of pods causes no event that is watched. The longer they have been missing, the rarer the looks."""
-    if attempt.started_at or not attempt.admitted_at:
+def next_look(attempt: Attempt, now: datetime) -> datetime | None:
+    """Neither a refusal of pods nor Kueue's reason is watched. The longer the wait, the rarer the looks."""
+    if attempt.started_at:
         return None
-    return now + min(max(now - attempt.admitted_at, timedelta(seconds=5)), timedelta(minutes=1))
+    waited = now - max(filter(None, (attempt.admitted_at, attempt.queued_at, attempt.created_at)))
+    return now + min(max(waited / 2, timedelta(seconds=5)), timedelta(minutes=1))
 
 
 def earliest(now: datetime, *times: datetime | None) -> datetime | None:

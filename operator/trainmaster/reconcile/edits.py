@@ -15,7 +15,7 @@ from trainmaster.reconcile import admission
 from trainmaster.reconcile.model import Cluster, Obstacle
 
 _NOT_KEPT = ("env", "podTemplate")
-_MAY_PASS = ("ClaimNotFound", "LauncherUnavailable")
+_MAY_PASS = ("ClaimNotFound", "LauncherUnavailable", "QueueRequired")
 
 
 def accept(status: Status, spec: Spec) -> None:
@@ -81,7 +81,7 @@ def _obstacle(job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | 
             _check_same_run(last_good.spec, job.spec, status)
     except Failure as failure:
         return Obstacle(failure.reason.value, failure.message)
-    return admission.missing_prerequisite(job.spec, cluster) or cluster.child_refusal
+    return admission.missing_prerequisite(job, cluster) or cluster.child_refusal
 
 
 def _check_same_run(before: Spec, after: Spec, status: Status) -> None:

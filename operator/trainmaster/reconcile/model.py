@@ -8,6 +8,7 @@ from trainmaster.api.placement import Launcher
 from trainmaster.api.report import Outcome, Report
 from trainmaster.api.status import Attempt, Phase, Status
 from trainmaster.reconcile.policy import Policy
+from trainmaster.rendering.namespace import Namespace
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Pod:
     address: str | None = None
     node: str | None = None
     unreachable_since: datetime | None = None  # its node has stopped answering
+    created_at: datetime | None = None
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.gone or self.delete_by is not None
 
     def is_cut_off(self, now: datetime) -> bool:
         return self.unreachable_since is not None and now >= self.unreachable_since + timedelta(seconds=10)
@@ -65,6 +71,18 @@ class Child:
     finished_at: datetime | None = None
     disrupted: bool = False
     note: str = ""
+    generation: int = 1  # only a queue changes a child's spec, to suspend or resume it
+    queue: str | None = None
+    priority_class: str | None = None  # Kueue's
+    gang_scheduler: str | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What Kueue says of a child that it holds."""
+
+    message: str
+    active: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,10 +90,10 @@ class Cluster:
     """What decides whether, and how, an attempt can start."""
 
     serves_pytorchjob: bool = False
-    restricted: bool = False  # the namespace enforces the restricted Pod Security level
     claims: dict[str, tuple[str, ...]] = field(default_factory=dict)  # access modes of those that exist
     ephemeral_pods: bool = True  # false for local processes, whose files stay
     policy: Policy = field(default_factory=Policy)
+    namespace: Namespace = field(default_factory=Namespace)
     child_refusal: Obstacle | None = None  # what the API server says to a dry run of an edited job's child
 
 
@@ -86,6 +104,7 @@ class Observed:
     report: Report | None = None  # from node 0 of the live attempt
     refusal: Obstacle | None = None  # why the live attempt's child or pods could not be created
     cluster: Cluster | None = None  # read only when the reconciler asks for it
+    workload: Workload | None = None  # of the live attempt's child, while that is suspended
 
     def child_of(self, attempt: Attempt) -> Child | None:
         return next((child for child in self.children if child.attempt == attempt.number), None)
@@ -115,6 +134,7 @@ class Decision:
     status: Status
     job: TrainingJob | None = None  # to render `create` from. After a refused edit it has the last good spec
     create: Attempt | None = None
+    namespace: Namespace | None = None  # to render it for
     delete: tuple[Child, ...] = ()
     events: tuple[Event, ...] = ()
     wake_at: datetime | None = None  # when the passing of time alone changes the answer

@@ -55,8 +55,9 @@ def _inferred_outcome(attempt: Attempt, child: Child | None, pods: list[Pod], no
         return Outcome.of(Reason.LOST, f"{attempt.name} was deleted.")
     if child and child.disrupted:
         return Outcome.of(Reason.PREEMPTED, "The cluster took a pod away.")
-    if child and child.suspended and attempt.started_at:
-        return Outcome.of(Reason.PREEMPTED, "The queue took the job's place back.")
+    if child and child.finished_at and attempt.queued_at and not (attempt.started_at or any(pod.exit for pod in pods)):
+        # Kubeflow takes a pod that is still saving for a failed one, if the job is admitted again that soon.
+        return Outcome.of(Reason.PREEMPTED, f"{attempt.name} ended while its queue was taking its pods away.")
     if attempt.pods_digest and attempt.pods_digest != pods_digest(pods):
         return Outcome.of(Reason.LOST, "A pod vanished without a result.")
     if child and child.finished_at and now >= child.finished_at + ROOT_CAUSE_WAIT:

@@ -43,19 +43,22 @@ def _how_far(report: Report) -> tuple[bool, int, int, int]:
     return report.model is not None, report.restarts, report.progress.step if report.progress else -1, saved
 
 
-def note_milestones(attempt: Attempt, child: Child | None, pods: list[Pod], now: datetime) -> None:
+def note_milestones(status: Status, attempt: Attempt, child: Child | None, pods: list[Pod], now: datetime) -> None:
     # Not worth a write of its own: until a pod starts, a child that vanishes can simply be made again.
     if child and not attempt.child_uid and (child.suspended or any(pod.started for pod in pods)):
         attempt.child_uid = child.uid
     if attempt.started_at:
         return
     attempt.admitted_at = None if child and child.suspended else attempt.admitted_at or now
-    if sum(pod.started for pod in pods) >= attempt.nodes:
+    if attempt.admitted_at and sum(pod.started for pod in pods) >= attempt.nodes:
         attempt.started_at, attempt.pods_digest = now, pods_digest(pods)
+        attempt.pods_created_at = min((pod.created_at for pod in pods if pod.created_at), default=None)
+        attempt.child_generation = child.generation if child else None
+        if attempt.requeues:
+            status.restarts, attempt.restarts = status.restarts + 1, 0
 
 
-def start_obstacle(attempt: Attempt, observed: Observed) -> Obstacle:
-    pods = observed.pods_of(attempt)
+def start_obstacle(attempt: Attempt, pods: list[Pod], observed: Observed) -> Obstacle:
     if obstacle := next((pod.obstacle for pod in pods if pod.obstacle), None):
         return obstacle
     if observed.refusal and len(pods) < attempt.nodes:
@@ -64,11 +67,12 @@ def start_obstacle(attempt: Attempt, observed: Observed) -> Obstacle:
     return Obstacle("WaitingForPods", f"{started} of {attempt.nodes} pods have started.")
 
 
-def describe(status: Status, attempt: Attempt, observed: Observed) -> State:
+def describe(status: Status, attempt: Attempt, pods: list[Pod], observed: Observed) -> State:
     if not attempt.started_at:
         if not attempt.admitted_at:
-            return State("Queued", "Queued", "Waiting for the queue to admit the job.")
-        obstacle = start_obstacle(attempt, observed)
+            words = f" {observed.workload.message}" if observed.workload else ""
+            return State("Queued", "Queued", f"Waiting for the queue to admit the job.{words}")
+        obstacle = start_obstacle(attempt, pods, observed)
         return State("Starting", obstacle.reason, obstacle.message)
     if observed.report is None:
         if status.phase == "Running":

@@ -9,8 +9,19 @@ from trainmaster.api.reasons import Failure, Reason, Retry
 from trainmaster.api.report import Outcome, TrainerStatus
 from trainmaster.api.status import Attempt, Status
 from trainmaster.planning.ineffective import ineffective_fields
-from trainmaster.reconcile import accounts, admission, announce, cleanup, clocks, edits, nodes, progress
-from trainmaster.reconcile.model import Decision, Observed, Obstacle, State
+from trainmaster.reconcile import (
+    accounts,
+    admission,
+    announce,
+    cleanup,
+    clocks,
+    edits,
+    nodes,
+    partial_start,
+    progress,
+    queueing,
+)
+from trainmaster.reconcile.model import Decision, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import attempt_outcome
 
 _ATTEMPTS_KEPT = 10
@@ -39,19 +50,24 @@ def _decide(job: TrainingJob, before: Status, status: Status, observed: Observed
     expiry = clocks.expiry(policy, status)
     unsettled = status.phase in ("Pending", "Restarting") or any(pod.is_alive(now) for pod in observed.pods)
     unsettled |= bool(status.finished_at and now < status.finished_at + cleanup.SURVIVOR_WAIT)
+    create = live if live and not (live.child_uid or observed.child_of(live) or observed.pods_of(live)) else None
+    if create and observed.cluster is None:
+        return Decision(before, needs_cluster=True)
     return Decision(
         status,
         job,
-        create=live if live and not (live.child_uid or observed.child_of(live) or observed.pods_of(live)) else None,
+        create=create,
+        namespace=observed.cluster.namespace if observed.cluster else None,
         delete=cleanup.children_to_delete(status, observed, expired=bool(expiry and now >= expiry), now=now),
         events=announce.events(before, status),
         wake_at=clocks.earliest(
             now,
             expiry,
-            clocks.retry_time(status),
+            clocks.retry_time(policy, status),
+            partial_start.deadline(policy, live) if live else None,
             clocks.start_deadline(policy, live) if live else None,
             now + _LOOK_AGAIN if unsettled or (live and live.started_at) else None,
-            clocks.next_look_for_pods(live, now) if live else None,
+            clocks.next_look(live, now) if live else None,
         ),
     )
 
@@ -92,11 +108,13 @@ def _enter(status: Status, state: State, generation: int, now: datetime) -> None
 
 
 def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observed, now: datetime) -> State:
-    child, pods = observed.child_of(attempt), observed.pods_of(attempt)
-    if child and child.suspended and not attempt.started_at:
-        pods = []  # the queue took back pods that had not all started; it will make new ones
-    progress.note_milestones(attempt, child, pods, now)
-    progress.absorb(status, attempt, progress.last_report(pods) or observed.report, now)
+    child, seen = observed.child_of(attempt), queueing.since_last_start(attempt, observed.pods_of(attempt))
+    progress.absorb(status, attempt, progress.last_report(seen) or observed.report, now)
+    queueing.note_suspension(status, attempt, child, seen, now)
+    pods = queueing.pods_that_count(attempt, child, seen)
+    progress.note_milestones(status, attempt, child, pods, now)
+    if not queueing.was_suspended(child):  # in a queue, letting go would cost the job its place
+        partial_start.note(attempt, pods, progress.start_obstacle(attempt, pods, observed), now)
     if status.warnings or job.spec.pod_template.spec:  # the trainer's have replaced those on fields it never sees
         status.warnings = list(dict.fromkeys([*(status.warnings or ()), *ineffective_fields(job.spec)]))[:8] or None
     pods = nodes.without_false_alarms(attempt, pods, now)
@@ -107,9 +125,10 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed; the job saves, and resumes with the new one.")
     elif attempt.spec_digest != job.spec.pod_digest() and not (child or pods or outcome):
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed before any pod was made.")
-    outcome = outcome or _reason_to_stop(job, status, attempt, observed, now)
+    outcome = outcome or queueing.correction(job, attempt, observed.workload)
+    outcome = outcome or _reason_to_stop(job, status, attempt, pods, observed, now)
     if outcome is None:
-        return progress.describe(status, attempt, observed)
+        return progress.describe(status, attempt, pods, observed)
 
     errors = {(each.signature, each.spec_digest) for each in status.attempts}
     if outcome.signature and not outcome.final and (outcome.signature, attempt.spec_digest) in errors:
@@ -135,20 +154,24 @@ _SUSPENDED = State("Suspended", Reason.SUSPENDED.value, "Set runPolicy.suspend t
 
 
 def _reason_to_stop(
-    job: TrainingJob, status: Status, attempt: Attempt, observed: Observed, now: datetime
+    job: TrainingJob, status: Status, attempt: Attempt, pods: list[Pod], observed: Observed, now: datetime
 ) -> Outcome | None:
-    policy = job.spec.run_policy
+    policy, obstacle = job.spec.run_policy, progress.start_obstacle(attempt, pods, observed)
     if policy.suspend:
         return Outcome.of(Reason.SUSPENDED, "The job was suspended.")
     if observed.refusal and observed.refusal.reason == Reason.INVALID_SPEC:
         return Outcome.of(Reason.INVALID_SPEC, observed.refusal.message)
     if (deadline := clocks.start_deadline(policy, attempt)) and now >= deadline:
-        obstacle = progress.start_obstacle(attempt, observed)
+        earlier = status.attempts[-2:-1]
+        if earlier and earlier[0].reason == Reason.PARTIAL_START and obstacle.reason == "WaitingForPods":
+            obstacle = Obstacle(earlier[0].reason, earlier[0].message or "")
         return Outcome.of(
             Reason.START_TIMEOUT,
             f"The pods did not start within runPolicy.startTimeout ({policy.start_timeout}). "
             f"{obstacle.reason}: {obstacle.message}",
         )
+    if (deadline := partial_start.deadline(policy, attempt)) and now >= deadline:
+        return partial_start.outcome(policy, obstacle)
     connecting = observed.report and observed.report.stage == "Connecting" and not observed.report.restarts
     if connecting and (deadline := clocks.connect_deadline(policy, attempt)) and now >= deadline:
         return Outcome.of(
@@ -176,11 +199,15 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
     spec, last = job.spec, status.last_attempt
     if last:
         # Pods that were stopped save first, so their outcome comes after the attempt's end.
-        progress.absorb(status, last, progress.last_report(observed.pods_of(last)), now)
+        pods = queueing.since_last_start(last, observed.pods_of(last))
+        progress.absorb(status, last, progress.last_report(pods), now)
     if status.phase == "Succeeded" and last and (status.refused_edit or last.spec_digest == spec.pod_digest()):
         return current
+    # Labels are not part of the generation, and a wrong one can be why the child was refused.
     if status.phase == "Failed" and status.observed_generation == job.metadata.generation:
-        return current
+        if not (last and last.reason == Reason.INVALID_SPEC and queueing.is_relabelled(job, last)):
+            return current
+        last.queue_digest = None
     if status.finished:
         status.failures, status.finished_at = 0, None
         current = State("Restarting", Reason.SPEC_CHANGED.value, "The spec changed; the job runs again.")
@@ -190,7 +217,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
     if observed.children or any(pod.is_alive(now) for pod in observed.pods):
         waiting = State("Restarting", "WaitingForOldPods", "Waiting for the last attempt's pods to stop.")
         return current if current.phase == "Restarting" else waiting
-    if (retry_at := clocks.retry_time(status)) and now < retry_at:
+    if (retry_at := clocks.retry_time(spec.run_policy, status)) and now < retry_at:
         return replace(current, phase="Restarting")
     if (refused := status.refused_edit) and spec.pod_digest() != status.accepted_digest:
         # The last good env or podTemplate is kept nowhere, so there is nothing to start again from.
@@ -201,16 +228,16 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         verdict = admission.admit_job(job, observed.cluster, status)
     except Failure as failure:
         return State("Failed", failure.reason.value, failure.message)
-    if obstacle := admission.missing_prerequisite(spec, observed.cluster):
+    if obstacle := admission.missing_prerequisite(job, observed.cluster):
         return State("Pending", obstacle.reason, obstacle.message)
 
     if last and last.output != spec.output.location:
         for name in TrainerStatus.model_fields:
             setattr(status, name, None)
         status.active_seconds, status.goodput = 0, None
-    status.restarts += last is not None
+    status.restarts += last is not None and last.reason != Reason.PARTIAL_START
     edits.accept(status, spec)
     attempt = admission.new_attempt(job, status, observed.cluster, now)
     status.attempts = [*status.attempts, attempt][-_ATTEMPTS_KEPT:]
     status.plan, status.model, status.warnings = verdict.plan, None, verdict.warnings or None
-    return progress.describe(status, attempt, observed)
+    return progress.describe(status, attempt, [], observed)

@@ -2,27 +2,47 @@
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
-from trainmaster.api.status import Status
+from trainmaster.api.site import Site
+from trainmaster.api.status import Attempt, Status
+from trainmaster.rendering.gangs import join_gang, pod_group
+from trainmaster.rendering.kueue import provisioning_annotations, queue_labels
 from trainmaster.rendering.merge import merge
-from trainmaster.rendering.names import COMPLETION_INDEX, CONTAINER, attempt_labels, child_name
+from trainmaster.rendering.names import (
+    COMPLETION_INDEX,
+    CONTAINER,
+    GANG_LABEL,
+    NO_MASTER_LABEL,
+    REPLICA_INDEX,
+    attempt_labels,
+    chosen_labels,
+)
+from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import RENDEZVOUS_PORT, TrainerImage, pod_template
 
-_QUEUE_LABELS = ("kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/priority-class")
 
-
-def render_attempt(job: TrainingJob, status: Status, default_image: TrainerImage) -> list[Json]:
+def render_attempt(
+    job: TrainingJob, status: Status, default_image: TrainerImage, namespace: Namespace | None = None
+) -> list[Json]:
     """The newest attempt's objects, in the order of their creation. The child comes last and vouches for the rest."""
-    attempt, template = status.attempts[-1], pod_template(job, status, default_image)
+    namespace = namespace or Namespace()
+    attempt, template = status.attempts[-1], pod_template(job, status, default_image, namespace)
+    metadata, others = _metadata(job, attempt, namespace.site), []
+    own = metadata | {"labels": metadata["labels"] | queue_labels(job.metadata)}
+    if annotations := provisioning_annotations(job.metadata):
+        own["annotations"] = annotations
+    if attempt.nodes > 1 and (gang := join_gang(template, attempt.name, namespace.site.gang_scheduler)):
+        others.append(pod_group(gang, metadata, template, attempt.nodes))
+        own["labels"][GANG_LABEL] = gang
     if attempt.launcher == "pytorchjob":
-        return [_pytorch_job(job, attempt.number, template)]
-    return [_headless_service(job, attempt.number), _indexed_job(job, attempt.number, template)]
+        return [*others, _pytorch_job(own, attempt, template)]
+    service = _headless_service(metadata, attempt_labels(job.metadata, attempt.number))
+    return [*others, service, _indexed_job(own, attempt, template)]
 
 
-def _metadata(job: TrainingJob, attempt: int) -> Json:
+def _metadata(job: TrainingJob, attempt: Attempt, site: Site) -> Json:
     owner = job.metadata
-    # Only these are inherited: a GitOps tool prunes what carries its labels and is not in git.
-    queue = {key: value for key, value in owner.labels.items() if key in _QUEUE_LABELS}
-    metadata: Json = {"name": child_name(owner, attempt), "labels": attempt_labels(owner, attempt) | queue}
+    labels = chosen_labels(owner.labels, site.labels) | attempt_labels(owner, attempt.number)
+    metadata: Json = {"name": attempt.name, "labels": labels}
     if owner.namespace:
         metadata["namespace"] = owner.namespace
     if owner.uid:
@@ -31,59 +51,58 @@ def _metadata(job: TrainingJob, attempt: int) -> Json:
     return metadata
 
 
-def _pytorch_job(job: TrainingJob, attempt: int, template: Json) -> Json:
-    counts = {"Master": 1, "Worker": job.spec.resources.nodes - 1}
+def _with_rendezvous(template: Json, first_pod: str, index_field: str) -> Json:
+    variables = [
+        {"name": "MASTER_ADDR", "value": first_pod},
+        {"name": "MASTER_PORT", "value": str(RENDEZVOUS_PORT)},
+        {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index_field}}},
+    ]
+    return merge(template, {"spec": {"containers": [{"name": CONTAINER, "env": variables}]}})
+
+
+def _pytorch_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
+    """Workers alone. With a Master they would give up on it after 200 s, and Kueue could give it another card."""
+    template = _with_rendezvous(template, f"{attempt.name}-worker-0", f"metadata.labels['{REPLICA_INDEX}']")
+    template["metadata"]["labels"][NO_MASTER_LABEL] = "true"
+    workers = {"replicas": attempt.nodes, "restartPolicy": template["spec"].pop("restartPolicy"), "template": template}
     return {
         "apiVersion": "kubeflow.org/v1",
         "kind": "PyTorchJob",
-        "metadata": _metadata(job, attempt),
+        "metadata": metadata,
         "spec": {
-            "nprocPerNode": str(job.spec.resources.ranks_per_node),
+            "nprocPerNode": str(attempt.gpus // attempt.nodes or 1),
             "runPolicy": {"cleanPodPolicy": "Running"},
-            "pytorchReplicaSpecs": {
-                role: {"replicas": count, "restartPolicy": "Never", "template": template}
-                for role, count in counts.items()
-                if count
-            },
+            "pytorchReplicaSpecs": {"Worker": workers},
         },
     }
 
 
-def _headless_service(job: TrainingJob, attempt: int) -> Json:
-    selector = attempt_labels(job.metadata, attempt)
+def _headless_service(metadata: Json, selector: dict[str, str]) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _metadata(job, attempt),
+        "metadata": metadata,
         "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector},
     }
 
 
-def _indexed_job(job: TrainingJob, attempt: int, template: Json) -> Json:
-    name, nodes = child_name(job.metadata, attempt), job.spec.resources.nodes
-    # The variables that a PyTorchJob would inject.
-    rendezvous = [
-        {"name": "MASTER_ADDR", "value": f"{name}-0.{name}"},
-        {"name": "MASTER_PORT", "value": str(RENDEZVOUS_PORT)},
-        {
-            "name": "PET_NODE_RANK",
-            "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{COMPLETION_INDEX}']"}},
-        },
-    ]
-    additions = {"spec": {"subdomain": name, "containers": [{"name": CONTAINER, "env": rendezvous}]}}
+def _indexed_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
+    name = attempt.name
+    template = _with_rendezvous(template, f"{name}-0.{name}", f"metadata.annotations['{COMPLETION_INDEX}']")
+    template["spec"]["subdomain"] = name
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": _metadata(job, attempt),
+        "metadata": metadata,
         "spec": {
             "completionMode": "Indexed",
-            "completions": nodes,
-            "parallelism": nodes,
+            "completions": attempt.nodes,
+            "parallelism": attempt.nodes,
             "backoffLimit": 0,
             # Leaves a record of the disruption on the Job, which outlives the pod.
             "podFailurePolicy": {
                 "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
             },
-            "template": merge(template, additions),
+            "template": template,
         },
     }

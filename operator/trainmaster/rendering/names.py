@@ -9,6 +9,10 @@ from trainmaster.api.job import GROUP, Metadata
 UID_LABEL = f"{GROUP}/job-uid"
 NAME_LABEL = f"{GROUP}/job-name"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
+GANG_LABEL = f"{GROUP}/gang-scheduler"
+# Marks the Workers of a PyTorchJob that has no Master. An older operator's come after one, which is node 0.
+NO_MASTER_LABEL = f"{GROUP}/no-master"
+REPLICA_INDEX = "training.kubeflow.org/replica-index"
 CONTAINER = "pytorch"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 
@@ -28,11 +32,17 @@ def attempt_labels(job: Metadata, attempt: int) -> dict[str, str]:
     return {UID_LABEL: job.uid, NAME_LABEL: job.name[:63].rstrip("-."), ATTEMPT_LABEL: str(attempt)}
 
 
+def chosen_labels(labels: dict[str, str], keys: list[str]) -> dict[str, str]:
+    """No others are inherited: a GitOps tool prunes what carries its labels and is not in git."""
+    return {key: labels[key] for key in keys if key in labels}
+
+
 def node_rank(metadata: Json) -> int:
     """Of a pod of either launcher."""
     labels = metadata["labels"]
     index = metadata.get("annotations", {}).get(COMPLETION_INDEX)
     is_worker = index is None and labels.get("training.kubeflow.org/replica-type") == "worker"
-    index = labels.get("training.kubeflow.org/replica-index") if is_worker else index
+    index = labels.get(REPLICA_INDEX) if is_worker else index
+    after_master = is_worker and NO_MASTER_LABEL not in labels
     # A pod template may set these to anything.
-    return int(index) + is_worker if re.fullmatch(r"[0-9]{1,6}", index or "") else 0
+    return int(index) + after_master if re.fullmatch(r"[0-9]{1,6}", index or "") else 0

@@ -1,24 +1,25 @@
 """The one pod template that both launchers wrap."""
 
 import json
-import math
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.locations import Location
-from trainmaster.api.placement import Resources
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, REPORT_PORT, Assignment, Plan
+from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Status
-from trainmaster.api.units import amount, seconds
+from trainmaster.api.units import seconds
 from trainmaster.planning.environment import tuning_variables
-from trainmaster.planning.gpus import CARDS
+from trainmaster.rendering import affinity, requests
+from trainmaster.rendering.devices import find_devices, stated_template
+from trainmaster.rendering.kueue import topology_annotations
 from trainmaster.rendering.merge import merge
-from trainmaster.rendering.names import CONTAINER, UID_LABEL, attempt_labels
+from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
+from trainmaster.rendering.namespace import Namespace
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
-GPU_RESOURCE = "nvidia.com/gpu"
 RENDEZVOUS_PORT = 23456
 _SCRATCH = "/scratch"
 _USER_ID = 1000
@@ -32,10 +33,14 @@ class TrainerImage:
     pull_secrets: tuple[str, ...] = ()
 
 
-def pod_template(job: TrainingJob, status: Status, default_image: TrainerImage) -> Json:
+def pod_template(
+    job: TrainingJob, status: Status, default_image: TrainerImage, namespace: Namespace | None = None
+) -> Json:
     assert status.plan
-    spec = job.spec
-    labels = attempt_labels(job.metadata, status.attempts[-1].number)
+    namespace = namespace or Namespace()
+    site, devices = namespace.site, find_devices(job.spec, namespace)
+    job = job.model_copy(update={"spec": (spec := devices.spec)})
+    attempt = status.attempts[-1]
     volumes, mounts = _volumes(spec)
     container = {
         "name": CONTAINER,
@@ -47,7 +52,7 @@ def pod_template(job: TrainingJob, status: Status, default_image: TrainerImage) 
             {"name": "pytorchjob-port", "containerPort": RENDEZVOUS_PORT},
             {"name": "report", "containerPort": REPORT_PORT},
         ],
-        "resources": _resources(spec.resources),
+        "resources": requests.stated_resources(spec.resources, devices.resource),
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -58,9 +63,7 @@ def pod_template(job: TrainingJob, status: Status, default_image: TrainerImage) 
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER_ID,
-            "runAsGroup": _USER_ID,
-            "fsGroup": _USER_ID,
+            **({} if namespace.assigns_uids else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER_ID)),
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -68,23 +71,24 @@ def pod_template(job: TrainingJob, status: Status, default_image: TrainerImage) 
     if default_image.pull_secrets:
         pod["imagePullSecrets"] = [{"name": name} for name in default_image.pull_secrets]
     if spec.resources.gpu:
-        pod["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+        pod["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}, *site.tolerations]
     if status.avoided_nodes:
-        pod["affinity"] = _avoid(status.avoided_nodes)
+        pod["affinity"] = affinity.avoid(status.avoided_nodes)
     elif spec.resources.nodes > 1 and not spec.resources.gpu:
-        pod["affinity"] = _spread(job.metadata.uid)
+        pod["affinity"] = affinity.spread(job.metadata.uid)
 
     # A sidecar proxy would sit between the ranks, and keep the pod alive after them.
-    template = merge(
-        {"metadata": {"labels": {"sidecar.istio.io/inject": "false"}}, "spec": pod}, spec.pod_template.stated()
-    )
-    template["metadata"]["labels"] |= labels
+    metadata = {"labels": {"sidecar.istio.io/inject": "false"} | chosen_labels(job.metadata.labels, site.labels)}
+    if annotations := topology_annotations(job.metadata):
+        metadata["annotations"] = annotations
+    template = merge({"metadata": metadata, "spec": pod}, stated_template(spec, site))
+    template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.number)
     template["spec"] |= {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": seconds(spec.run_policy.grace_period),
     }
-    _require_gpu_type(template["spec"], spec.resources)
-    _request_planned(template["spec"]["containers"][0]["resources"], spec.resources, status.plan)
+    affinity.require_card(template["spec"], devices, site.gpu_label, queued=attempt.queue is not None)
+    requests.fill_in(template["spec"]["containers"][0]["resources"], spec.resources, status.plan, namespace.bounds)
     return template
 
 
@@ -126,53 +130,3 @@ def _environment(job: TrainingJob, status: Status, plan: Plan) -> list[Json]:
     if not job.spec.resources.gpu:
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask for every GPU of the node
     return [{"name": name, "value": value} for name, value in variables.items()]
-
-
-def _resources(resources: Resources) -> Json:
-    limits: Json = dict(resources.extra)
-    if resources.gpu:
-        limits[GPU_RESOURCE] = resources.gpu.per_node
-    if resources.memory is not None:
-        limits["memory"] = resources.memory
-    # No CPU limit: a throttled rank holds up all the others.
-    return {"requests": limits | ({} if resources.cpu is None else {"cpu": resources.cpu}), "limits": limits}
-
-
-def _request_planned(stated: Json, resources: Resources, plan: Plan) -> None:
-    """Requests, never limits, so that a low estimate kills nothing. A limit of the user's stands for its request."""
-    if plan.host_memory:
-        planned = {"cpu": resources.ranks_per_node, "memory": f"{math.ceil(amount(plan.host_memory) / 2**20)}Mi"}
-        unlimited = {name: size for name, size in planned.items() if name not in stated["limits"]}
-        stated["requests"] = unlimited | stated["requests"]
-
-
-def _spread(uid: str) -> Json:
-    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {UID_LABEL: uid}}}
-    return {
-        "podAntiAffinity": {
-            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]
-        }
-    }
-
-
-def _avoid(nodes: list[str]) -> Json:
-    """A preference, since a faulty node is better than none. A field selector takes one value."""
-    others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
-    wish = {"weight": 100, "preference": {"matchFields": others}}
-    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
-
-
-def _require_gpu_type(pod: Json, resources: Resources) -> None:
-    if not (resources.gpu and resources.gpu.type):
-        return
-    card = CARDS[resources.gpu.type]
-    labels = {"nvidia.com/gpu.product": card.products, "cloud.google.com/gke-accelerator": card.gke_names}
-    choices = [{"key": key, "operator": "In", "values": list(values)} for key, values in labels.items() if values]
-    node_affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    required = node_affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-    # Terms are alternatives, so the card goes into each of the user's.
-    required["nodeSelectorTerms"] = [
-        term | {"matchExpressions": [*term.get("matchExpressions", []), choice]}
-        for term in required.get("nodeSelectorTerms") or [{}]
-        for choice in choices
-    ]

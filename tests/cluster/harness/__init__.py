@@ -12,7 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.paths import ROOT, external
+from tests.cluster.harness.real_controllers import install_real_controllers
+from tests.cluster.harness.stand_ins import install_stand_ins
+from tests.support.paths import ROOT
 from tests.support.waiting import wait_for
 from trainmaster.rendering.names import node_rank as rank_of
 
@@ -28,27 +30,6 @@ HOST_MOUNTS = [
     for path in dict.fromkeys(["/usr", sys.base_prefix, str(ROOT), sys.prefix])
 ]
 HOST_POD = {"spec": {"volumes": [HOST_VOLUME], "containers": [{"name": "pytorch", "volumeMounts": HOST_MOUNTS}]}}
-
-_SCHEMALESS_PYTORCHJOB = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "pytorchjobs.kubeflow.org"},
-    "spec": {
-        "group": "kubeflow.org",
-        "scope": "Namespaced",
-        "names": {"kind": "PyTorchJob", "plural": "pytorchjobs"},
-        "versions": [
-            {
-                "name": "v1",
-                "served": True,
-                "storage": True,
-                "subresources": {"status": {}},
-                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
-            }
-        ],
-    },
-}
-UPSTREAM_CRD = external("crds/kubeflow.org_pytorchjobs.yaml")
 
 
 class Unavailable(Exception):
@@ -113,7 +94,7 @@ class Cluster:
     def namespace(self, name=None, restricted=True):
         return Namespace(self, name or f"test-{uuid.uuid4().hex[:8]}", restricted)
 
-    def helm_install(self, **values):
+    def helm_install(self, release="trainmaster", chart="helm/trainmaster", **values):
         values = {
             "image": {"repository": "localhost/host", "tag": "test"},
             "trainerImage": {"repository": "localhost/host", "tag": "test"},
@@ -122,9 +103,7 @@ class Cluster:
             "extraVolumeMounts": HOST_MOUNTS,
             "nodeSelector": {"kubernetes.io/hostname": "node1"},
         } | values
-        command = (
-            f"helm upgrade --install trainmaster helm/trainmaster -n {OPERATOR_NAMESPACE} --wait --timeout 3m -f -"
-        )
+        command = f"helm upgrade --install {release} {chart} -n {OPERATOR_NAMESPACE} --wait --timeout 3m -f -"
         self.run(*command.split(), stdin=json.dumps(values))
 
     def operator_log(self):
@@ -177,11 +156,26 @@ class Cluster:
             self.run("ip", "link", "set", f"v{node}", "up")
             self.kubectl("wait", "--for=condition=Ready", "node", node, "--timeout=90s")
 
-    def install_pytorchjob(self):
-        crd = UPSTREAM_CRD.read_text() if UPSTREAM_CRD.exists() else json.dumps(_SCHEMALESS_PYTORCHJOB)
-        self.kubectl("apply", "--server-side", "-f", "-", stdin=crd)
-        wait_for(lambda: self.run("kubectl", "get", "pytorchjobs", check=False).returncode == 0)
-        self.spawn(sys.executable, "-m", "tests.cluster.harness.pytorchjob_controller")
+    def install_controllers(self):
+        if folder := os.environ.get("CLUSTER_CONTROLLERS"):
+            install_real_controllers(self, Path(folder), HOME / "state")
+        else:
+            install_stand_ins(self)
+
+    def wait_for_crds(self):
+        """kubectl fails on one that has no conditions yet."""
+        wait_for(
+            lambda: (
+                self.run("kubectl", "wait", "--for=condition=Established", "crd", "--all", check=False).returncode == 0
+            )
+        )
+
+    def advertise_gpus(self, **products):
+        """Two on each node, of the card that is given for it."""
+        for node, product in products.items():
+            capacity = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "2"}}})
+            self.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", capacity)
+            self.kubectl("label", "--overwrite", "node", node, f"nvidia.com/gpu.product={product}")
 
     def import_image(self, archive):
         for node in (1, 2):

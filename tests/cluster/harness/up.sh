@@ -107,6 +107,7 @@ cluster)
     --service-account-signing-key-file $P/sa.key --kubelet-preferred-address-types InternalIP \
     --kubelet-client-certificate $P/apiserver.crt --kubelet-client-key $P/apiserver.key \
     --kubelet-certificate-authority $P/ca.crt \
+    --feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true \
     --audit-policy-file "$S/audit.yaml" --audit-log-path "$S/log/audit.log" >"$S/log/apiserver.log" 2>&1 &
   wait_for kubectl get --raw /readyz; touch "$S/api-ready"
   # --root-ca-file feeds the ca.crt that pods get; the short grace period speeds up node-loss tests.

@@ -11,7 +11,7 @@ from trainmaster_trainer.output.profiles import Profiler
 from trainmaster_trainer.output.publishing import check_access
 from trainmaster_trainer.output.record import check_same_run, find_run, has_results
 from trainmaster_trainer.output.writer_lock import WriterLock
-from trainmaster_trainer.runtime import liveness
+from trainmaster_trainer.runtime import liveness, locked_memory
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.startup.fitting import real_planner
@@ -24,6 +24,8 @@ from trainmaster_trainer.storage.locations import locate
 def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -> Outcome:
     transformers.logging.disable_progress_bar()
     spec = Spec.model_validate(assignment.spec)
+    if warning := locked_memory.shortage(spec.resources, locked_memory.raise_limit()):
+        reporter.warn(warning)
     # At first the other pods may still be waiting for a node or an image. At a restart they are all there.
     with liveness.doing("slow" if options.restarts else "waiting"):
         world = World(spec.resources)

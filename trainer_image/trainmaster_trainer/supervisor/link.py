@@ -82,7 +82,8 @@ class Link:
         """Returns when the connection ends, and says whether it was a peer's."""
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
             connection.settimeout(30)
-            if lines.readline(_MAX_LINE) != self._key:
+            # A pod that comes when all are here belongs to the attempt's next admission, and must wait for its own hub.
+            if lines.readline(_MAX_LINE) != self._key or self.is_complete:
                 return False
             if self.is_hub:
                 connection.sendall(self._key)

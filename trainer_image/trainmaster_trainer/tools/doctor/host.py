@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import resource
 import shutil
 import sysconfig
 from pathlib import Path
@@ -10,10 +9,11 @@ from pathlib import Path
 import torch
 
 from trainmaster.api.units import format_bytes
+from trainmaster_trainer.runtime import locked_memory
 from trainmaster_trainer.tools.doctor.check import Check
 
 _INFINIBAND = Path("/dev/infiniband")
-_ENOUGH = 1 << 30  # of locked and of shared memory; container runtimes give 8 and 64 MiB
+_ENOUGH = 1 << 30  # of shared memory; container runtimes give 64 MiB
 
 
 def check_driver() -> Check:
@@ -77,14 +77,13 @@ def check_compiler() -> Check:
 
 
 def check_locked_memory() -> Check:
-    limit, has_rdma = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], _INFINIBAND.exists()
-    unlimited = limit == resource.RLIM_INFINITY
+    limit, has_rdma = locked_memory.raise_limit(), _INFINIBAND.exists()
     need = "InfiniBand needs it." if has_rdma else "Only InfiniBand and EFA need more, and there is no such device."
     return Check.of(
         "locked memory",
-        unlimited or limit >= _ENOUGH or not has_rdma,
-        "Unlimited." if unlimited else f"{format_bytes(limit)}. {need}",
-        "Set LimitMEMLOCK=infinity in the container runtime's service, or NCCL fails or falls back to TCP.",
+        limit is None or limit >= locked_memory.ENOUGH_BYTES or not has_rdma,
+        "Unlimited." if limit is None else f"{format_bytes(limit)}. {need}",
+        locked_memory.ADVICE,
     )
 
 

@@ -1,0 +1,64 @@
+"""Reads what a namespace asks of a job's pods."""
+
+import contextlib
+from urllib.parse import quote
+
+from kubernetes.utils import parse_quantity
+
+from trainmaster import kube as api
+from trainmaster.api.base import Json
+from trainmaster.api.site import Site
+from trainmaster.api.spec import Spec
+from trainmaster.controller.recent import Recent
+from trainmaster.rendering.devices import device_claims
+from trainmaster.rendering.namespace import Bounds, Namespace
+
+_UID_RANGE = "openshift.io/sa.scc.uid-range"
+_DEFAULT_QUEUE = "default"
+
+
+def read_namespace(recent: Recent, name: str, site: Site, specs: list[Spec]) -> Namespace:
+    ranges, quotas = (recent(recent.kube.find, resource, name) for resource in (api.LIMIT_RANGES, api.QUOTAS))
+    metadata = (recent.get(api.NAMESPACES, None, name) or {}).get("metadata", {})
+    has_queue, claims = None, []
+    with contextlib.suppress(api.ApiError):  # a broken Kueue must not hold up jobs that do not use it
+        has_queue = recent.get(recent.served("kueue.x-k8s.io", "LocalQueue"), name, _DEFAULT_QUEUE)
+    for spec in specs:
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # admission names a misshapen podTemplate
+            claims += device_claims(spec, site)
+    found = {
+        (kind, claim): recent.get(recent.served("resource.k8s.io", kind), name, quote(claim[:253], safe=""))
+        for kind, claim in claims
+    }
+    return Namespace(
+        site,
+        bounds={resource: bounds_on(resource, ranges, quotas) for resource in ("cpu", "memory")},
+        assigns_uids=_UID_RANGE in metadata.get("annotations", {}),
+        default_queue=_DEFAULT_QUEUE if has_queue else None,
+        claimed_gpus={claim: gpus_of_claim(body) if body and "spec" in body else None for claim, body in found.items()},
+    )
+
+
+def bounds_on(resource: str, ranges: list[Json], quotas: list[Json]) -> Bounds:
+    limits = [
+        limit for each in ranges for limit in each["spec"].get("limits") or () if limit["type"] in ("Container", "Pod")
+    ]
+
+    def stated(key: str) -> list[float]:
+        return [float(parse_quantity(limit[key][resource])) for limit in limits if resource in limit.get(key, {})]
+
+    return Bounds(
+        least=max(stated("min"), default=None),
+        most=min(stated("max"), default=None),
+        default_limit=max(stated("default"), default=None),
+        ratio=min(stated("maxLimitRequestRatio"), default=None),
+        needs_limit=any(f"limits.{resource}" in quota["spec"].get("hard", {}) for quota in quotas),
+    )
+
+
+def gpus_of_claim(body: Json) -> int:
+    """Of a ResourceClaim or its template. A device is a GPU if its class's name says so, as gpu.nvidia.com does."""
+    requests = body["spec"].get("spec", body["spec"]).get("devices", {}).get("requests", ())
+    wishes = [request.get("exactly") or (request.get("firstAvailable") or [request])[0] for request in requests]
+    gpus = [wish for wish in wishes if any(word in wish.get("deviceClassName", "") for word in ("gpu", "mig"))]
+    return sum(wish.get("count", 1) for wish in gpus)

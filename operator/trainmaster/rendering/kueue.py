@@ -1,0 +1,27 @@
+"""What Kueue is told of a job."""
+
+import hashlib
+import json
+
+from trainmaster.api.job import Metadata
+
+PREFIX = "kueue.x-k8s.io/"
+
+
+def queue_labels(job: Metadata) -> dict[str, str]:
+    return {key: value for key, value in job.labels.items() if key.startswith(PREFIX)}
+
+
+def topology_annotations(job: Metadata) -> dict[str, str]:
+    """Kueue reads these from the pod template."""
+    return {key: value for key, value in job.annotations.items() if key.startswith(f"{PREFIX}podset-")}
+
+
+def provisioning_annotations(job: Metadata) -> dict[str, str]:
+    """And these from the child. Its others are left out: they would let it start fewer pods than the job needs."""
+    return {key: value for key, value in job.annotations.items() if key.startswith(f"provreq.{PREFIX}")}
+
+
+def queue_digest(job: Metadata) -> str:
+    told = [queue_labels(job), topology_annotations(job), provisioning_annotations(job)]
+    return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).hexdigest()[:8]

@@ -1,0 +1,26 @@
+"""What a job's namespace and its admin add to the job, or ask of its pods."""
+
+from dataclasses import dataclass, field
+
+from trainmaster.api.site import Site
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """On a container's CPU in cores, or its memory in bytes, from LimitRanges and ResourceQuotas."""
+
+    least: float | None = None
+    most: float | None = None
+    default_limit: float | None = None
+    ratio: float | None = None  # the most that a limit may be, over its request
+    needs_limit: bool = False
+
+
+@dataclass(frozen=True)
+class Namespace:
+    site: Site = field(default_factory=Site)
+    bounds: dict[str, Bounds] = field(default_factory=dict)  # for cpu and memory
+    assigns_uids: bool = False  # OpenShift does, and refuses a pod that names its own
+    default_queue: str | None = None  # the LocalQueue into which Kueue puts what names none
+    # GPUs of each DRA claim, by its kind and name; None for one that is missing. Empty without a cluster.
+    claimed_gpus: dict[tuple[str, str], int | None] = field(default_factory=dict)

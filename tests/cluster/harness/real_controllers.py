@@ -1,0 +1,91 @@
+"""Runs the real Kubeflow training operator and Kueue, with their webhooks, in the stand-ins' place.
+
+The folder holds the programs `training-operator` and `kueue`, and each project's CRDs and webhook configurations in
+`training-operator.yaml` and `kueue.yaml`, as its release has them. Anything else in those files is left out.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
+from tests.support.waiting import wait_for
+
+_WEBHOOKS_FOR = {"jobs", "pytorchjobs", "workloads", "clusterqueues", "resourceflavors"}
+_KUBEFLOW_CERTIFICATES = Path("/tmp/k8s-webhook-server/serving-certs")  # it takes no other
+
+
+def _manifests(file, namespace, service, port):
+    for document in YAML(typ="safe").load_all(file):
+        if document and document["kind"] == "CustomResourceDefinition":
+            if webhook := document["spec"].get("conversion", {}).get("webhook"):
+                webhook["clientConfig"]["service"] |= {"namespace": namespace, "name": service, "port": port}
+            yield document
+        elif document and document["kind"].endswith("WebhookConfiguration"):
+            document["webhooks"] = [
+                hook for hook in document["webhooks"] if hook["rules"][0]["resources"][0] in _WEBHOOKS_FOR
+            ]
+            for hook in document["webhooks"]:
+                hook["clientConfig"]["service"] |= {"namespace": namespace, "name": service, "port": port}
+            yield document
+    spec = {"type": "ExternalName", "externalName": "localhost"}
+    yield {"apiVersion": "v1", "kind": "Service", "metadata": {"name": service, "namespace": namespace}, "spec": spec}
+
+
+def _start(cluster, command, namespace, service, secret, port, certificates, log):
+    cluster.kubectl("create", "namespace", namespace)
+    cluster.kubectl("create", "secret", "generic", secret, "-n", namespace)
+    objects = list(_manifests(command[0].with_suffix(".yaml"), namespace, service, port))
+    cluster.kubectl("create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+    cluster.wait_for_crds()
+    certificates.mkdir(parents=True, exist_ok=True)
+    for stale in certificates.iterdir():
+        stale.unlink()
+    with log.open("w") as file:
+        cluster.spawn("env", f"NAMESPACE={namespace}", *command, stdout=file, stderr=file)
+    # Each makes its own certificate, and waits for a kubelet to mount it.
+    files = wait_for(lambda: cluster.get("-n", namespace, "secret", secret).get("data"))
+    for name in ("tls.key", "tls.crt"):
+        (certificates / name).write_bytes(base64.b64decode(files[name]))
+    wait_for(lambda: cluster.run("bash", "-c", f"</dev/tcp/127.0.0.1/{port}", check=False).returncode == 0)
+
+
+def install_real_controllers(cluster, folder, state):
+    # For an earlier release's workers. Kubeflow's own uses an nslookup that the test image does not have.
+    wait = "until nc -w 1 {{.MasterAddr}} 9464 -e true; do sleep 1; done"
+    (state / "init.json").write_text(
+        json.dumps([{"name": "init-pytorch", "image": "localhost/host:test", "command": ["sh", "-c", wait]}])
+    )
+    options = ["--enable-scheme=pytorchjob", "--metrics-bind-address=0", "--health-probe-bind-address=0"]
+    _start(
+        cluster,
+        [folder / "training-operator", *options, f"--pytorch-init-container-template-file={state}/init.json"],
+        "kubeflow", "training-operator", "training-operator-webhook-cert", 9443,
+        _KUBEFLOW_CERTIFICATES,
+        state / "log/kubeflow.log",
+    )  # fmt: skip
+    configuration = {
+        "apiVersion": "config.kueue.x-k8s.io/v1beta2",
+        "kind": "Configuration",
+        "health": {"healthProbeBindAddress": "127.0.0.1:8081"},
+        "metrics": {"bindAddress": "0"},
+        "webhook": {"host": "127.0.0.1", "port": 9444, "certDir": str(state / "kueue")},
+        "leaderElection": {"leaderElect": False},
+        "integrations": {"frameworks": ["batch/job", "kubeflow.org/pytorchjob"]},
+        "featureGates": {"VisibilityOnDemand": False},
+        "waitForPodsReady": {
+            "timeout": f"{PODS_READY_SECONDS}s",
+            "blockAdmission": False,
+            "requeuingStrategy": {"backoffBaseSeconds": 5},
+        },
+    }
+    (state / "kueue.json").write_text(json.dumps(configuration))
+    _start(
+        cluster,
+        [folder / "kueue", f"--config={state}/kueue.json"],
+        "kueue-system", "kueue-webhook-service", "kueue-webhook-server-cert", 9444,
+        state / "kueue",
+        state / "log/kueue.log",
+    )  # fmt: skip

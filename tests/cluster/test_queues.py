@@ -1,0 +1,139 @@
+"""Jobs under Kueue, through both launchers."""
+
+import json
+import time
+
+import pytest
+
+from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
+from tests.cluster.jobs import SLEEP, endless_job, labelled, manifest_of, reasons, say, scripted_job, step_of
+from tests.support.jobs import read_rows
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.cluster
+KUEUE = "kueue.x-k8s.io/v1beta2"
+PRODUCT, A100, H100 = "nvidia.com/gpu.product", "NVIDIA-A100-SXM4-80GB", "NVIDIA-H100-80GB-HBM3"
+SUCCEED = say("Completed", 0)
+UNTIL_GO = f"trap 'exit 1' TERM; until [ -e /volumes/models/go ]; do sleep 0.2; done; {SUCCEED}"
+ALL_THE_QUOTA = {"nodes": 2, "cpu": "300m"}
+
+
+@pytest.fixture
+def queue(cluster, team):
+    """Makes the team's LocalQueue `research`, with 600m of CPU in each flavor."""
+
+    def make(**flavors):
+        """Each is a product, and a number of GPUs."""
+        offers, objects = [], [manifest_of(KUEUE, "WorkloadPriorityClass", "high", value=100)]
+        for name, (product, gpus) in (flavors or {"any": (None, 0)}).items():
+            objects.append(
+                manifest_of(KUEUE, "ResourceFlavor", name, spec={"nodeLabels": {PRODUCT: product}} if product else {})
+            )
+            quotas = {"cpu": "600m", "memory": "100Gi", "nvidia.com/gpu": gpus}
+            offers.append(
+                {"name": name, "resources": [{"name": key, "nominalQuota": size} for key, size in quotas.items()]}
+            )
+        spec = {"namespaceSelector": {}, "preemption": {"withinClusterQueue": "LowerPriority"}}
+        spec["resourceGroups"] = [{"coveredResources": list(quotas), "flavors": offers}]
+        cluster.apply(*objects, manifest_of(KUEUE, "ClusterQueue", team.name, spec=spec))
+        team.apply(manifest_of(KUEUE, "LocalQueue", "research", spec={"clusterQueue": team.name}))
+
+    return make
+
+
+def queued(script, launcher, name="demo", resources=ALL_THE_QUOTA, policy=None, **labels):
+    policy = {"launcher": launcher, "backoffLimit": 0} | (policy or {})
+    job = scripted_job(script, name, resources=resources, runPolicy=policy)
+    return labelled(job, **({"queue_name": "research"} | labels))
+
+
+def workload_of(team, job="demo"):
+    (workload,) = wait_for(lambda: [each for each in team.items("workloads") if f"-{job}-" in each["metadata"]["name"]])
+    return workload
+
+
+def says(team, words, job="demo"):
+    return team.wait(job, lambda status: status["phase"] == "Queued" and words in status["message"])
+
+
+def test_a_job_is_admitted_on_its_own_card_only_and_all_its_pods_on_one(cluster, team, queue, launcher):
+    cluster.advertise_gpus(node1=A100, node2=H100)
+    queue(a100=(A100, 1), h100=(H100, 2))
+    for name, nodes, gpu in (("typed", 1, {"type": "h100-sxm"}), ("any", 2, {})):
+        team.apply(queued(SUCCEED, launcher, name, {"nodes": nodes, "cpu": "100m", "gpu": gpu}))
+        assert reasons(team.finish(name)) == ["Completed"]
+        assert [each["count"] for each in workload_of(team, name)["spec"]["podSets"]] == [nodes]
+    assert {pod["spec"]["nodeSelector"][PRODUCT] for pod in team.items("pods")} == {H100}
+
+
+def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_losses(
+    team, queue, train, outputs, launcher
+):
+    queue()
+    job = endless_job(
+        resources=ALL_THE_QUOTA, runPolicy={"launcher": launcher, "backoffLimit": 0}, checkpoints={"everySteps": None}
+    )
+    team.apply(labelled(job, queue_name="research"))
+    team.reach_step("demo", 3)
+    place = workload_of(team)["metadata"]["uid"]
+    team.apply(queued(SLEEP, launcher, "younger"))
+    says(team, "insufficient unused quota", "younger")
+    team.apply(queued(UNTIL_GO, launcher, "urgent", priority_class="high"))
+    says(team, "Preempted to accommodate")
+    saved = team.wait("demo", lambda status: "checkpoints" in status)["checkpoints"]["latest"]["step"]
+    wait_for(lambda: not any(pod["metadata"]["name"].startswith("demo") for pod in team.items("pods")))
+    (outputs / "go").touch()
+
+    status = team.reach_step("demo", saved + 3)
+    assert (reasons(status), status["failures"], status["restarts"], status["lostSteps"]) == ([None], 0, 1, 0)
+    assert (workload_of(team)["metadata"]["uid"], team.status("younger")["phase"]) == (place, "Queued")
+    losses = [line["loss"] for line in read_rows(outputs / "demo/metrics.jsonl")][: step_of(status)]
+    unbroken = train(training={"maxSteps": len(losses)})
+    assert losses == pytest.approx(unbroken.losses, abs=1e-4)
+
+
+def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team, queue, launcher):
+    queue()
+    job = queued(SLEEP, launcher)
+    job["spec"]["podTemplate"]["spec"]["nodeSelector"] = {"pool": "none"}
+    team.apply(job)
+    team.wait("demo", lambda status: status["reason"] == "Unschedulable")
+    place = workload_of(team)["metadata"]["uid"]
+    team.apply(queued(SUCCEED, launcher, "urgent", priority_class="high"))
+    team.finish("urgent")
+    wait_for(lambda: workload_of(team)["status"].get("requeueState", {}).get("count"), 3 * PODS_READY_SECONDS)
+    says(team, "PodsReady timeout")
+    status = team.wait("demo", lambda status: status["reason"] == "Unschedulable")
+    assert (reasons(status), status["failures"], workload_of(team)["metadata"]["uid"]) == ([None], 0, place)
+
+
+def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(cluster, team, queue, outputs, launcher):
+    def set_active(value):
+        team.kubectl("patch", "workload", name, "--type=merge", "-p", json.dumps({"spec": {"active": value}}))
+
+    queue()
+    team.apply(queued(UNTIL_GO, launcher, policy={"startTimeout": "15s"}))
+    team.finish("demo", "Running")
+    name = workload_of(team)["metadata"]["name"]
+    set_active(False)
+    says(team, f"Workload {name} has spec.active: true")
+    time.sleep(16)
+    assert (team.status("demo")["phase"], team.items("pods")) == ("Queued", [])
+    (outputs / "go").touch()
+    set_active(True)
+    assert reasons(team.finish("demo")) == ["Completed"]
+
+
+def test_status_says_why_a_job_waits_and_a_corrected_label_takes_effect(team, queue, launcher):
+    queue()
+    team.apply(queued(SLEEP, launcher, "huge", {"cpu": 2}))
+    team.apply(queued(SUCCEED, launcher, "lost", {"cpu": "100m"}, queue_name="reserach"))
+    team.apply(queued(SUCCEED, launcher, "odd", {"cpu": "100m"}, priority_class="hihg"))
+    team.apply(queued(SLEEP, launcher, "brief", {"cpu": "100m"}, max_exec_time_seconds="3"))
+    says(team, "insufficient quota for cpu", "huge")
+    says(team, "LocalQueue reserach doesn't exist", "lost")
+    says(team, "WorkloadPriorityClass hihg doesn't exist", "odd")
+    for name, label in (("lost", "queue-name=research"), ("odd", "priority-class=high")):
+        team.kubectl("label", "--overwrite", "trainingjob", name, f"kueue.x-k8s.io/{label}")
+    assert [reasons(team.finish(name)) for name in ("lost", "odd")] == [["SpecChanged", "Completed"]] * 2
+    assert reasons(says(team, "maximum execution time", "brief")) == [None]
