@@ -146,9 +146,7 @@ def observe_gpu(folder, backend="inductor"):
 
 
 def limit_graphs(count):
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit = count
+    set_constant("engines.fsdp2.compiling", "_MOST_GRAPHS", count)
 
 
 def choose_megatron_with_a_tensor_split():

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from trainmaster_trainer.engines.attention import Pack
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 
+# Each kind of block has one to train and one to validate. torch's own limit of 8 is too few for a hybrid model.
+_MOST_GRAPHS = 24
 _aten = torch.ops.aten
 _KEPT_WHEN_SELECTIVE = [
     _aten.mm.default,
@@ -78,8 +80,7 @@ class Blocks:
         # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
         # alone for that, though the backward pass has no need of it.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        # Each kind of block has a graph to train and one to validate, and a hybrid model has more than four kinds.
-        torch._dynamo.config.recompile_limit = 24
+        torch._dynamo.config.recompile_limit = _MOST_GRAPHS
         for block in blocks:
             forward: Any = routing.returning(block.forward) if routing else block.forward
             if compiled:
