@@ -36,6 +36,7 @@ jobs: {}
   # podTemplate: {}                 # merged in before the job's own
   # gangScheduler: volcano          # or coscheduling
   # labels: [team, project]         # those of a TrainingJob that reach its pods and metrics
+  # modelCache: hub-models          # a ReadWriteMany claim of this name, in each namespace that has one
   # requireQueue: true
   # maxGpus: 64                     # of one job
   # activeDeadline: 7d              # for jobs without runPolicy.activeDeadline

@@ -13,9 +13,9 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
 from trainmaster.api.manifest import InvalidManifest, load_job, validate_job
 from trainmaster.api.spec import Spec
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.kube import ApiError
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, attempt_word, node_rank
 
 __all__ = ["ApiError", "Client", "InvalidManifest", "JobFailed", "build_job", "load_job"]
 _POLL_SECONDS = 1.0
@@ -105,21 +105,21 @@ class Client:
         while True:
             body = self._read(name)
             status = Status.model_validate(body.get("status", {}))
-            for attempt in (attempt for attempt in status.attempts if attempt.number not in closed):
-                if attempt.number not in announced:
-                    announced.add(attempt.number)
-                    yield f"--- Attempt {attempt.number}"
+            for attempt in (attempt for attempt in _in_order(status) if attempt.key not in closed):
+                if attempt.key not in announced:
+                    announced.add(attempt.key)
+                    yield f"--- {_title(attempt)}"
                 # After its queue has taken it back, an attempt has new pods.
-                admission, is_saving = (attempt.number, attempt.requeues), attempt.requeues and not attempt.started_at
+                admission, is_saving = (attempt.key, attempt.requeues), attempt.requeues and not attempt.started_at
                 if not (admission in read or is_saving) and (lines := self._pod_log(body, attempt, node, follow)):
                     read.add(admission)
                     yield from lines
                 if attempt.reason:
-                    closed.add(attempt.number)
-                    yield f"--- Attempt {attempt.number} ended. {attempt.reason}: {attempt.message}"
+                    closed.add(attempt.key)
+                    yield f"--- {_title(attempt)} ended. {attempt.reason}: {attempt.message}"
                     if admission not in read:
                         yield f"--- Its pods are gone. After a fault, their logs are in {attempt.output}/logs."
-            if not status.attempts and (not follow or _has_ended(body, status)):
+            if not status.last_attempt and (not follow or _has_ended(body, status)):
                 yield f"--- No attempt has been made. {status.reason}: {status.message}"
             if not follow or _has_ended(body, status):
                 return
@@ -128,7 +128,7 @@ class Client:
     def _pod_log(self, job: Json, attempt: Attempt, node: int, follow: bool) -> Iterator[str] | None:
         if node >= attempt.nodes:
             return iter([f"--- It has nodes 0 to {attempt.nodes - 1} only."])
-        selector = f"{UID_LABEL}={job['metadata']['uid']},{ATTEMPT_LABEL}={attempt.number}"
+        selector = f"{UID_LABEL}={job['metadata']['uid']},{ATTEMPT_LABEL}={attempt_word(attempt.key)}"
         for pod in self._kube.find(api.PODS, self.namespace, labelSelector=selector):
             states = [each.get("state", {}) for each in pod["status"].get("containerStatuses", ())]
             if node_rank(pod["metadata"]) == node and any("waiting" not in state for state in states):
@@ -146,3 +146,11 @@ def _has_ended(body: Json, status: Status) -> bool:
 
 def _is_refused(body: Json, status: Status) -> bool:
     return status.refused_edit is not None and status.refused_edit.generation == body["metadata"]["generation"]
+
+
+def _in_order(status: Status) -> list[Attempt]:
+    return sorted(filter(None, [status.preparation, *status.attempts]), key=lambda attempt: attempt.created_at)
+
+
+def _title(attempt: Attempt) -> str:
+    return f"{'Preparation' if isinstance(attempt, Preparation) else 'Attempt'} {attempt.number}"

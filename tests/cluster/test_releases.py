@@ -11,6 +11,29 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.cluster
 CRD = "trainingjobs.trainmaster.dev"
+RELEASES = sorted(folder.name for folder in STORED.iterdir())
+
+
+def mounts_of_release(commit, folder):
+    """They put its code in the place of the checkout's. Its chart is unpacked too."""
+    archive = subprocess.run(
+        ["git", "archive", commit, "helm", "operator", "trainer_image"], cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"This checkout's history does not have {commit}")
+    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+    return [
+        {"name": "host", "mountPath": str(ROOT / name), "subPath": f"{folder}/{name}".lstrip("/"), "readOnly": True}
+        for name in ("operator", "trainer_image")
+    ]
+
+
+def test_a_job_whose_image_is_too_old_to_prepare_trains_as_before(team, tmp_path):
+    job = tiny_job(runPolicy={"prepare": "always"})
+    job["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"] += mounts_of_release("2309f00", tmp_path)
+    team.apply(job)
+    status = team.finish("demo")
+    assert (reasons(status), status["failures"], "too old" in status["notPrepared"]) == (["Completed"], 0, True)
 
 
 def test_the_chart_is_installed_again_under_another_name(cluster, team, reinstalled):
@@ -29,26 +52,12 @@ def test_the_chart_is_installed_again_under_another_name(cluster, team, reinstal
         cluster.run("helm", "uninstall", "other", "-n", OPERATOR_NAMESPACE, "--wait")
 
 
-@pytest.mark.parametrize("commit", sorted(folder.name for folder in STORED.iterdir()))
+@pytest.mark.parametrize("commit", RELEASES)
 def test_jobs_that_run_under_an_earlier_operator_finish_under_this_one(
     cluster, lax_team, outputs, tmp_path, commit, reinstalled
 ):
     """That release's own chart, operator and trainer, taken from git."""
-    archive = subprocess.run(
-        ["git", "archive", commit, "helm", "operator", "trainer_image"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"This checkout's history does not have {commit}")
-    subprocess.run(["tar", "x", "-C", tmp_path], input=archive.stdout, check=True)
-    in_its_place = [
-        {
-            "name": "host",
-            "mountPath": str(ROOT / folder),
-            "subPath": f"{tmp_path}/{folder}".lstrip("/"),
-            "readOnly": True,
-        }
-        for folder in ("operator", "trainer_image")
-    ]
+    in_its_place = mounts_of_release(commit, tmp_path)
     cluster.helm_install(chart=tmp_path / "helm/trainmaster", extraVolumeMounts=[*HOST_MOUNTS, *in_its_place])
     launchers = ("job", "pytorchjob")
     for launcher in launchers:

@@ -119,6 +119,23 @@ def sleep_at(target, call_number, seconds, rank=None):
     _intercept(target, call_number, rank, lambda: time.sleep(seconds))
 
 
+def wait_for_file_at(target, file):
+    def wait():
+        while not os.path.exists(file):
+            time.sleep(0.1)
+
+    _intercept(target, 1, None, wait)
+
+
+def cpu_for_a_gpu():
+    """For nodes that advertise GPUs and have none."""
+    import torch
+
+    from trainmaster_trainer.runtime.world import World
+
+    World._claim_device = lambda *_: torch.device("cpu")
+
+
 def out_of_memory(target, call_number, rank=None):
     import torch
 
@@ -219,3 +236,12 @@ def forget_ancestors():
     from trainmaster_trainer.engines.attention import Pack
 
     Pack.as_forest = lambda pack, *_: pack
+
+
+def small_blocks(rows, cores):
+    """So that a small file is spread over worker processes."""
+    from trainmaster_trainer.data import tokenizing
+    from trainmaster_trainer.tasks import blocks
+
+    tokenizing._ROWS_PER_CALL, blocks._BLOCKS_ALONE = rows, 1
+    os.sched_getaffinity = lambda _: range(cores * int(os.environ["WORLD_SIZE"]))

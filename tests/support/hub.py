@@ -3,15 +3,18 @@
 import hashlib
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, address=("127.0.0.1", 0)):
         self.commits = {}  # repository -> {commit: folder}, the newest last
         self.gated = {}  # repository -> the token that opens it
+        self.downloads = []  # the name of each file that was sent
         hub = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -25,6 +28,7 @@ class Hub:
                     self.send_header(name, value)
                 self.end_headers()
                 if self.command != "HEAD":
+                    hub.downloads += [self.path.rpartition("/")[2]] * ("/resolve/" in self.path and status == 200)
                     self.wfile.write(body)
 
             do_GET = do_HEAD = do_POST = answer
@@ -32,7 +36,7 @@ class Hub:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(address, Handler)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def environment(self, home):
@@ -79,3 +83,11 @@ class Hub:
         ]
         info = {"id": repository, "sha": commit, "siblings": [{"rfilename": key} for key in files]}
         return 200, {}, json.dumps({"tree": listing, "paths-info": listing}.get(verb, info)).encode()
+
+
+if __name__ == "__main__":  # HOST PORT REPOSITORY FOLDER TOKEN: one gated model, for pods
+    host, port, repository, folder, token = sys.argv[1:]
+    hub = Hub((host, int(port)))
+    hub.publish(repository, Path(folder))
+    hub.gated[repository] = token
+    threading.Event().wait()

@@ -1,5 +1,6 @@
 """Tiny models of real architectures, with a tokenizer trained on the spot."""
 
+import itertools
 import shutil
 
 import tokenizers
@@ -108,6 +109,11 @@ def build_data_folder(folder):
         for number, row in enumerate(rows[:6])
     ]
     write_rows(folder / "topics.jsonl", topics)
+    turns = [
+        [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": answer.strip()}]
+        for row, answer in zip(rows, answers, strict=True)
+    ]
+    write_rows(folder / "chats.jsonl", [{"messages": first + second} for first, second in itertools.pairwise(turns)])
     for name in ("train.jsonl", "validation.jsonl"):
         shutil.copy(QUICKSTART / name, folder)
     for path in (folder, *folder.rglob("*")):  # pods read it as another user

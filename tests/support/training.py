@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.support.jobs import manifest, merged, read_rows
 from trainmaster.api.manifest import validate_job
+from trainmaster.api.placement import Resources
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, root_cause
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
@@ -92,6 +93,7 @@ class Trainer:
         hook=None,
         environment=None,
         base=SHORT_RUN,
+        preparation=None,
         **changes,
     ):
         """`hook` runs in each rank before it starts; it must be picklable. With `expect` None, any end will do."""
@@ -107,7 +109,10 @@ class Trainer:
         spec = validate_job(merged(document, {"spec": changes})).spec
         volumes = {"data": str(self.data), "models": str(self.outputs)}
         assignment = Assignment(uid=uid, attempt=self._runs, spec=spec.for_trainer(), volumes=volumes)
-        updates = _run_ranks(assignment, spec.resources, hook, _pod_variables(spec) | (environment or {}))
+        assignment.preparation = preparation
+        updates = _run_ranks(
+            assignment, Resources() if preparation else spec.resources, hook, _pod_variables(spec) | (environment or {})
+        )
         said = [update.outcome for update in updates if update and update.outcome]
         reason, message = (root_cause(said).reason, root_cause(said).message) if said else ("Killed", "")
         assert expect in (reason, None), message

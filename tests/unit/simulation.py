@@ -15,7 +15,7 @@ SHARED = ("ReadWriteMany",)
 
 class Simulation:
     def __init__(self, cluster=None, **changes):
-        self.changes = merged({"resources": {"nodes": 2}}, changes)
+        self.changes = merged({"resources": {"nodes": 2}, "runPolicy": {"prepare": "never"}}, changes)
         self.job = job(**self.changes)
         self.cluster = cluster or Cluster(claims={"data": SHARED, "models": SHARED})
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
@@ -49,14 +49,14 @@ class Simulation:
                 for pod in self.pods
             ]
         if act and (attempt := decision.create) and not self.refusal and not observed.child_of(attempt):
-            self.children.append(Child(attempt.name, next(self._uids), attempt.number, attempt.launcher))
+            self.children.append(Child(attempt.name, next(self._uids), attempt.key, attempt.launcher))
             self._make_pods(attempt)
         return decision
 
     def _make_pods(self, attempt):
         self.report = None
         for rank in range(attempt.nodes):
-            self.pods.append(Pod(f"pod-{rank}", next(self._uids), attempt.number, rank, created_at=self.now))
+            self.pods.append(Pod(f"pod-{rank}", next(self._uids), attempt.key, rank, created_at=self.now))
 
     def suspend_child(self):
         """As a queue does. The launcher then deletes the pods."""
@@ -85,7 +85,7 @@ class Simulation:
         raise AssertionError("the reconciler does not come to rest")
 
     def change_pods(self, *ranks, **fields):
-        number = self.status.last_attempt.number
+        number = self.status.last_attempt.key
         newest = {pod.node_rank: pod for pod in self.pods if pod.attempt == number and pod.node_rank in ranks}
         self.pods = [replace(pod, **fields) if pod in newest.values() else pod for pod in self.pods]
         return self

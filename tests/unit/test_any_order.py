@@ -5,24 +5,25 @@ from datetime import timedelta
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.unit.simulation import Simulation
 from trainmaster.api.reasons import Reason, Retry
 from trainmaster.api.report import Outcome
+from trainmaster.reconcile.preparation import is_done
 
 LIMIT = 2
 RANKS = st.sampled_from([(0,), (1,), (0, 1)])
 WORDS = st.sampled_from([None, "Completed", "Crashed", "CollectiveFailed", "Preempted", "BadData", "Stalled"])
 EDITS = [{"image": "b"}, *({"runPolicy": {"suspend": value}} for value in (True, False))]
 EDITS += [{"parallelism": {"tensor": value}} for value in (3, None)]  # 3 is refused
-has_pods = precondition(lambda self: self.sim.status.attempts)
+has_pods = precondition(lambda self: self.sim.status.last_attempt)
 
 
 class AnyOrder(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.sim = Simulation(runPolicy={"backoffLimit": LIMIT})
+    @initialize(prepare=st.sampled_from(["never", "always"]))
+    def apply(self, prepare):
+        self.sim = Simulation(runPolicy={"backoffLimit": LIMIT, "prepare": prepare})
         self.ends = {}
         self.faults_since_edit = 0
 
@@ -40,22 +41,26 @@ class AnyOrder(RuleBasedStateMachine):
         decision = sim.decide(acts)
         if live and live.child_uid and sim.job.spec.parallelism.tensor and live.spec_digest == accepted:
             assert sim.status.last_attempt.reason != "SpecChanged", "a bad edit stops nothing"
-        if current and "Completed" in said:
+        if current and "Completed" in said and live.key > 0:
             assert sim.status.phase == "Succeeded"
+        elif current and "Completed" in said:
+            assert (sim.status.preparation.reason, sim.status.finished) == ("Prepared", False)
         elif current and "BadData" in said:
             assert sim.state == ("Failed", "BadData")
         if decision.create:
             assert decision.create == sim.status.live_attempt, "an attempt is recorded before it is made"
-        for attempt in sim.status.attempts:
-            if attempt.reason and attempt.number not in self.ends:
-                self.ends[attempt.number] = attempt.reason
+        if not live and (new := sim.status.live_attempt) and sim.job.spec.run_policy.prepare == "always":
+            assert (new.key > 0) == is_done(decision.job.spec, sim.status), "it is prepared first, and only once"
+        for attempt in filter(None, [*sim.status.attempts, sim.status.preparation]):
+            if attempt.reason and attempt.key not in self.ends:
+                self.ends[attempt.key] = attempt.reason
                 self.faults_since_edit += Reason(attempt.reason).retry is Retry.COUNTED
-            assert self.ends.get(attempt.number) == attempt.reason, "an outcome, once stored, stays"
+            assert self.ends.get(attempt.key) == attempt.reason, "an outcome, once stored, stays"
         assert all(child.attempt in self.ends for child in decision.delete), "and is stored before its child goes"
 
     def _pods(self, ranks=(0, 1)):
         last = self.sim.status.last_attempt
-        own = (pod for pod in self.sim.pods if last and pod.attempt == last.number and pod.node_rank in ranks)
+        own = (pod for pod in self.sim.pods if last and pod.attempt == last.key and pod.node_rank in ranks)
         return list({pod.node_rank: pod for pod in own}.values())  # the newest of each node
 
     def _running(self, ranks):
@@ -126,17 +131,19 @@ class AnyOrder(RuleBasedStateMachine):
 
     def teardown(self):
         """Whatever came before, a trainer that always crashes brings the job to an end."""
+        if not hasattr(self, "sim"):
+            return
         self.sim.edit(runPolicy={"suspend": False})
         for _ in range(2 * LIMIT + 6):
             if self.sim.settle(400).status.live_attempt and self.sim.children and self.sim.children[-1].suspended:
                 self.sim.resume_child()
-            if self.sim.status.attempts:
+            if self.sim.status.last_attempt:
                 self.sim.end(*self._running((0, 1)), reason="Crashed")
         assert self.sim.settle().status.finished
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=80, stateful_step_count=50)
+TestAnyOrder.settings = settings(max_examples=120, stateful_step_count=50)
 
 
 class AnyQueueing(RuleBasedStateMachine):

@@ -1101,6 +1101,13 @@ spec:
                     - pytorchjob
                     - job
                     type: string
+                  prepare:
+                    description: "Check the job and tokenize its data in a pod without GPUs first. auto does so for a GPU job, as far as no volume would be taken away from the GPUs' nodes. Default: auto."
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
                   suspend:
                     description: 'Save, stop and release the pods until this is false again. Default: false.'
                     type: boolean
@@ -1802,6 +1809,17 @@ spec:
                     signature:
                       type: string
                       description: Identifies the Python error that ended it, and the step.
+                    stageSeconds:
+                      maxProperties: 16
+                      type: object
+                      description: What its present pods have spent their time on.
+                      additionalProperties:
+                        maximum: 1000000000000.0
+                        minimum: 0
+                        type: number
+                    costStage:
+                      type: string
+                      description: Which of those stages they were last seen in.
                   required:
                   - number
                   - name
@@ -1812,6 +1830,330 @@ spec:
                   - createdAt
                   type: object
                 type: array
+              preparation:
+                properties:
+                  number:
+                    description: Counts from 1.
+                    type: integer
+                  name:
+                    description: Name of its PyTorchJob or Job.
+                    type: string
+                  launcher:
+                    description: The kind of its child.
+                    enum:
+                    - pytorchjob
+                    - job
+                    type: string
+                  nodes:
+                    description: Number of pods.
+                    type: integer
+                  gpus:
+                    description: GPUs of all its pods.
+                    type: integer
+                  specDigest:
+                    description: Identifies the spec that its pods run.
+                    type: string
+                  output:
+                    description: The folder that it writes to.
+                    type: string
+                  createdAt:
+                    description: When it was decided on.
+                    format: date-time
+                    type: string
+                  childUid:
+                    type: string
+                    description: UID of its child, once that is queued or has started a pod.
+                  queue:
+                    type: string
+                    description: Kueue's LocalQueue, if it is in one.
+                  queueDigest:
+                    type: string
+                    description: Identifies the labels and annotations that Kueue was given.
+                  queuedAt:
+                    format: date-time
+                    type: string
+                    description: When its queue last took it back.
+                  requeues:
+                    type: integer
+                    description: How often its queue took it back after its pods had started.
+                  admittedAt:
+                    format: date-time
+                    type: string
+                    description: When it began to wait for pods; unset while it is queued.
+                  partialSince:
+                    format: date-time
+                    type: string
+                    description: Since when only some of its pods have had a node.
+                  startedAt:
+                    format: date-time
+                    type: string
+                    description: When all its pods had started.
+                  podsDigest:
+                    type: string
+                    description: Identifies those pods, so that a replaced one is noticed.
+                  podsCreatedAt:
+                    format: date-time
+                    type: string
+                    description: When the first of those pods was made.
+                  childGeneration:
+                    type: integer
+                    description: Its child's generation then, which a suspension raises.
+                  advancedAt:
+                    format: date-time
+                    type: string
+                    description: When it was last seen to finish a step.
+                  restarts:
+                    description: Restarts of its ranks within its pods.
+                    type: integer
+                  lastRestart:
+                    type: string
+                    description: The cause of the last of them.
+                  finishedAt:
+                    format: date-time
+                    type: string
+                    description: When it ended.
+                  reason:
+                    type: string
+                    description: Why it ended, in one word.
+                  message:
+                    type: string
+                    description: Why it ended, for a person.
+                  faultyNode:
+                    type: string
+                    description: The node on which its fault began, if a node may be to blame.
+                  lastStep:
+                    type: integer
+                    description: The last step that it finished.
+                  signature:
+                    type: string
+                    description: Identifies the Python error that ended it, and the step.
+                  stageSeconds:
+                    maxProperties: 16
+                    type: object
+                    description: What its present pods have spent their time on.
+                    additionalProperties:
+                      maximum: 1000000000000.0
+                      minimum: 0
+                      type: number
+                  costStage:
+                    type: string
+                    description: Which of those stages they were last seen in.
+                  afterAttempt:
+                    description: The number of the last attempt before it, or 0.
+                    type: integer
+                  inputsDigest:
+                    description: Identifies the parts of the spec that its result depends on.
+                    type: string
+                  reach:
+                    description: What it can get at without taking a volume away from the GPUs' nodes.
+                    properties:
+                      data:
+                        description: The data's files.
+                        type: boolean
+                      output:
+                        description: The output folder.
+                        type: boolean
+                    type: object
+                  plan:
+                    properties:
+                      engine:
+                        description: The engine.
+                        maxLength: 64
+                        type: string
+                      gpus:
+                        description: GPUs over all nodes.
+                        minimum: 0
+                        type: integer
+                      dataParallel:
+                        description: Groups of ranks that see different examples.
+                        minimum: 0
+                        type: integer
+                      tensor:
+                        description: Tensor-parallel size.
+                        minimum: 0
+                        type: integer
+                      pipeline:
+                        description: Pipeline stages.
+                        minimum: 0
+                        type: integer
+                      virtualPipeline:
+                        description: Chunks in each stage.
+                        minimum: 0
+                        type: integer
+                      context:
+                        description: Context-parallel size.
+                        minimum: 0
+                        type: integer
+                      sequence:
+                        description: Whether sequence parallelism is on.
+                        type: boolean
+                      replicate:
+                        description: Copies of the sharded model.
+                        minimum: 0
+                        type: integer
+                      keepGathered:
+                        description: Whether weights stay gathered throughout a step.
+                        type: boolean
+                      microBatchSize:
+                        description: Full-length examples per forward pass.
+                        minimum: 0
+                        type: integer
+                      precision:
+                        description: Number format.
+                        maxLength: 64
+                        type: string
+                      activationCheckpointing:
+                        description: What is recomputed in the backward pass.
+                        maxLength: 64
+                        type: string
+                      compiled:
+                        type: boolean
+                        description: Whether the model is compiled.
+                      sharePrefixes:
+                        type: boolean
+                        description: Whether tokens that examples share are computed once.
+                      whyNotShared:
+                        maxLength: 600
+                        type: string
+                        description: If they are not, the reason.
+                      variables:
+                        maxProperties: 8
+                        type: object
+                        description: Environment variables that this layout needs. The job's own env overrides them.
+                        additionalProperties:
+                          maxLength: 64
+                          type: string
+                      checked:
+                        type: boolean
+                        description: Whether its memory could be estimated, and so its fit checked.
+                      why:
+                        maxLength: 600
+                        type: string
+                        description: Why this layout was chosen.
+                      stepsDown:
+                        minimum: 0
+                        type: integer
+                        description: How often it was made smaller because memory ran out.
+                      parameters:
+                        minimum: 0
+                        type: integer
+                        description: Of the model. This and the rest need a known architecture.
+                      trainedParameters:
+                        minimum: 0
+                        type: integer
+                        description: Those that get gradients.
+                      memoryPerGpu:
+                        maxLength: 64
+                        type: string
+                        description: Estimated peak of the fullest rank.
+                      memoryAvailable:
+                        maxLength: 64
+                        type: string
+                        description: What a rank has, if that is known.
+                      memoryBytes:
+                        properties:
+                          weights:
+                            description: This rank's share of the weights.
+                            minimum: 0
+                            type: integer
+                          gradients:
+                            description: Gradients that exist at the peak.
+                            minimum: 0
+                            type: integer
+                          optimizer:
+                            description: Adam's moments, and on Megatron the fp32 masters.
+                            minimum: 0
+                            type: integer
+                          activations:
+                            description: What is kept for the backward pass.
+                            minimum: 0
+                            type: integer
+                          logits:
+                            description: One chunk of them, with its gradient.
+                            minimum: 0
+                            type: integer
+                          gathered:
+                            description: Whole layers that FSDP2 has gathered.
+                            minimum: 0
+                            type: integer
+                          buffers:
+                            description: Gradients on their way to be summed or reduced.
+                            minimum: 0
+                            type: integer
+                          context:
+                            description: An allowance for CUDA and NCCL, or on CPU for the process.
+                            minimum: 0
+                            type: integer
+                        required:
+                        - weights
+                        - gradients
+                        - optimizer
+                        - activations
+                        - logits
+                        - gathered
+                        - buffers
+                        - context
+                        type: object
+                        description: The peak, by what holds it.
+                      reservedBytes:
+                        minimum: 0
+                        type: integer
+                        description: The peak with what a GPU's allocator keeps in its cache.
+                      hostMemory:
+                        maxLength: 64
+                        type: string
+                        description: Estimated need of each pod.
+                      pinnedMemory:
+                        maxLength: 64
+                        type: string
+                        description: The part of that which is pinned, for background saves.
+                      checkpointSize:
+                        maxLength: 64
+                        type: string
+                        description: Of one checkpoint.
+                      disk:
+                        maxLength: 64
+                        type: string
+                        description: The most that checkpoints and model take in the output.
+                      saveTime:
+                        maxLength: 64
+                        type: string
+                        description: For one checkpoint, if each node writes 500 MB/s.
+                      saveFitsGracePeriod:
+                        type: boolean
+                        description: Whether that is less than runPolicy.gracePeriod.
+                      estimatedTime:
+                        maxLength: 64
+                        type: string
+                        description: Rough time of training.maxSteps full-length steps.
+                      gpuHours:
+                        type: number
+                        description: That time on all the GPUs.
+                    required:
+                    - engine
+                    - gpus
+                    - dataParallel
+                    - microBatchSize
+                    - precision
+                    - activationCheckpointing
+                    type: object
+                    description: The plan that it made, from the model's config and the data.
+                required:
+                - number
+                - name
+                - launcher
+                - nodes
+                - specDigest
+                - output
+                - createdAt
+                - afterAttempt
+                - inputsDigest
+                - reach
+                type: object
+                description: The last run of the pod that does what needs no GPU.
+              notPrepared:
+                type: string
+                description: What preparation left out, and why.
               failures:
                 description: Faults counted against runPolicy.backoffLimit.
                 type: integer
@@ -1821,6 +2163,11 @@ spec:
               gpuSeconds:
                 description: That time, on each of their GPUs.
                 type: integer
+              gpuSecondsByStage:
+                type: object
+                description: Those by starting, loading, compiling, training, evaluating, saving and redone.
+                additionalProperties:
+                  type: integer
               restarts:
                 description: Times that its pods were replaced, and restarts within them.
                 type: integer

@@ -100,6 +100,11 @@ class RunPolicy(Section):
         "auto",
         description="The kind of child. auto is a PyTorchJob where the cluster can run one, else an Indexed Job.",
     )
+    prepare: Literal["auto", "always", "never"] = Field(
+        "auto",
+        description="Check the job and tokenize its data in a pod without GPUs first. auto does so for a GPU job, as "
+        "far as no volume would be taken away from the GPUs' nodes.",
+    )
     suspend: bool = Field(False, description="Save, stop and release the pods until this is false again.")
     backoff_limit: int = Field(3, ge=0, le=1000, description="Retries after a fault. Preemptions are not counted.")
     active_deadline: Duration | None = Field(

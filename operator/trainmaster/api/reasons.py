@@ -21,6 +21,7 @@ class Reason(StrEnum):
         return member
 
     COMPLETED = "Completed", Retry.NEVER
+    PREPARED = "Prepared", Retry.NEVER
 
     INVALID_SPEC = "InvalidSpec", Retry.NEVER
     NOT_ALLOWED = "NotAllowed", Retry.NEVER
@@ -65,6 +66,10 @@ class Reason(StrEnum):
     def named(cls, word: str) -> "Reason":
         """A reason from a newer release is treated as a crash."""
         return next((reason for reason in cls if reason == word), cls.CRASHED)
+
+    @property
+    def is_success(self) -> bool:
+        return self in (Reason.COMPLETED, Reason.PREPARED)
 
     @property
     def precedence(self) -> int:

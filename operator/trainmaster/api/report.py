@@ -9,6 +9,8 @@ from trainmaster.api.base import Json, Record
 from trainmaster.api.reasons import Reason, Retry
 
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
+MODEL_CACHE_VARIABLE = "TRAINMASTER_MODEL_CACHE"
+OLDER_IMAGE = "This trainer image is older than the operator"  # every release begins its refusal so
 REPORT_PORT = 9464
 LINK_PORT = 9465  # on node 0, for the other nodes' supervisors
 MAX_REPORT_BYTES = 16_384
@@ -22,17 +24,27 @@ Message = Annotated[str, Field(max_length=MAX_MESSAGE_LENGTH)]
 Stage = Literal[
     "Connecting", "Downloading", "PreparingData", "LoadingModel", "Training", "Exporting", "Evaluating", "Publishing"
 ]
+CostStage = Literal["starting", "loading", "compiling", "training", "evaluating", "saving", "redone"]
+StageSeconds = Annotated[dict[Word, Annotated[float, Field(ge=0, le=1e12)]], Field(max_length=16)]
+
+
+class Reach(Record):
+    """What a preparation can get at. The model's files always are."""
+
+    data: bool = Field(True, description="The data's files.")
+    output: bool = Field(True, description="The output folder.")
 
 
 class Assignment(Record):
     """What one attempt is to do, passed to each pod in an environment variable."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1  # 2 with `preparation`, so that a trainer which would ignore that refuses it
     uid: str
     attempt: int
     spec: Json
     volumes: dict[str, str]  # claim -> the folder where it is mounted
     last_step: int = 0  # the last that an earlier attempt was seen to finish
+    preparation: Reach | None = None  # set if it is to do only what needs no GPU
 
 
 class MemoryParts(Record):
@@ -188,6 +200,9 @@ class Report(TrainerStatus):
     stage: Word = "Connecting"  # a Stage, or one of a later release
     restarts: Count = 0  # of the ranks, within these pods
     last_restart: ShortText | None = None  # why
+    rows_read: Count | None = None  # so far, while it prepares data
+    stage_seconds: StageSeconds | None = None  # of these pods, by CostStage
+    cost_stage: Word | None = None  # the one that they are in
 
     @classmethod
     def parse(cls, body: bytes) -> "Report | None":

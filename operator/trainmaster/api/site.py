@@ -35,6 +35,7 @@ class Site(Section):
     pod_template: PodTemplate = Field(default_factory=PodTemplate, description="Merged in before the job's own.")
     gang_scheduler: GangScheduler | None = Field(None, description="Starts all of a job's pods, or none.")
     labels: list[LabelKey] = Field([], description="Labels of a TrainingJob that reach its pods and metrics.")
+    model_cache: Name | None = Field(None, description="A ReadWriteMany claim in each namespace, for hub models.")
     require_queue: bool = Field(False, description="A job without a queue waits until it names one.")
     max_gpus: int | None = Field(None, ge=0, description="The most GPUs of one job.")
     active_deadline: Duration | None = Field(None, description="For jobs without runPolicy.activeDeadline.")

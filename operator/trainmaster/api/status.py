@@ -7,7 +7,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Json, Record
 from trainmaster.api.placement import Launcher
-from trainmaster.api.report import TrainerStatus
+from trainmaster.api.report import Plan, Reach, StageSeconds, TrainerStatus
 
 Phase = Literal["Pending", "Queued", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
@@ -50,6 +50,24 @@ class Attempt(Record):
     faulty_node: str | None = Field(None, description="The node on which its fault began, if a node may be to blame.")
     last_step: int | None = Field(None, description="The last step that it finished.")
     signature: str | None = Field(None, description="Identifies the Python error that ended it, and the step.")
+    stage_seconds: StageSeconds | None = Field(None, description="What its present pods have spent their time on.")
+    cost_stage: str | None = Field(None, description="Which of those stages they were last seen in.")
+
+    @property
+    def key(self) -> int:
+        """Tells its child and pods from all others of the job."""
+        return self.number
+
+
+class Preparation(Attempt):
+    after_attempt: int = Field(description="The number of the last attempt before it, or 0.")
+    inputs_digest: str = Field(description="Identifies the parts of the spec that its result depends on.")
+    reach: Reach = Field(description="What it can get at without taking a volume away from the GPUs' nodes.")
+    plan: Plan | None = Field(None, description="The plan that it made, from the model's config and the data.")
+
+    @property
+    def key(self) -> int:
+        return -self.number
 
 
 class RefusedEdit(Record):
@@ -65,9 +83,14 @@ class Status(TrainerStatus):
     message: str = Field("", description="What is happening, or what went wrong and what to change.")
     conditions: list[Condition] = Field([], description="For kubectl wait and GitOps tools.")
     attempts: list[Attempt] = Field([], description="The last ten attempts, oldest first.")
+    preparation: Preparation | None = Field(None, description="The last run of the pod that does what needs no GPU.")
+    not_prepared: str | None = Field(None, description="What preparation left out, and why.")
     failures: int = Field(0, description="Faults counted against runPolicy.backoffLimit.")
     active_seconds: int = Field(0, description="Time that ended attempts ran, counted against activeDeadline.")
     gpu_seconds: int = Field(0, description="That time, on each of their GPUs.")
+    gpu_seconds_by_stage: dict[str, int] | None = Field(
+        None, description="Those by starting, loading, compiling, training, evaluating, saving and redone."
+    )
     restarts: int = Field(0, description="Times that its pods were replaced, and restarts within them.")
     goodput: float | None = Field(
         None, description="Share of the time that pods ran which went into steps that were kept."
@@ -85,8 +108,18 @@ class Status(TrainerStatus):
     accepted_digest: str | None = Field(None, description="Identifies that spec, with its env and podTemplate.")
 
     @property
-    def last_attempt(self) -> Attempt | None:
+    def last_training(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
+
+    @property
+    def last_attempt(self) -> Attempt | None:
+        """To train or to prepare. Both are followed in the same way."""
+        training, preparation = self.last_training, self.preparation
+        return (
+            preparation
+            if preparation and preparation.after_attempt == (training.number if training else 0)
+            else training
+        )
 
     @property
     def live_attempt(self) -> Attempt | None:

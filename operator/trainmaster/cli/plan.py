@@ -63,6 +63,13 @@ def _layout(plan: Plan) -> str:
     return ", ".join([*parts, *(["kept gathered"] if plan.keep_gathered else []), plan.precision])
 
 
+def describe_plan(plan: Plan) -> str:
+    available = f" of {plan.memory_available}" if plan.memory_available else ""
+    return f"Plan: {_layout(plan)}" + (
+        f"; {plan.memory_per_gpu}{available} for each rank" if plan.memory_per_gpu else ""
+    )
+
+
 def _show(planner: Planner, plan: Plan) -> None:
     spec = planner.spec
     typer.echo(f"Layout       {_layout(plan)}\n             {plan.why}")

@@ -6,12 +6,14 @@ import signal
 import sys
 import threading
 from enum import StrEnum
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.status import Status
 from trainmaster.cli.arguments import (
     INVALID,
     File,
@@ -23,6 +25,7 @@ from trainmaster.cli.arguments import (
     read_volumes,
     require_extra,
 )
+from trainmaster.cli.plan import describe_plan
 from trainmaster.logstream import LogStream
 from trainmaster.reconcile.model import Decision
 
@@ -63,6 +66,8 @@ def run(
     require_extra("nemo", "nemo_run")
     from trainmaster import nemo
 
+    if not dry_run:
+        _prepare_for_slurm(job, folders, in_container=bool(container_image or job.spec.image))
     try:
         slurm = nemo.slurm_executor(job, folders, account, time, partition, container_image, mounts or ())
         went_well = nemo.submit(job, folders, slurm, detach, dry_run)
@@ -71,7 +76,40 @@ def run(
     raise typer.Exit(0 if went_well else 1)
 
 
+@app.command()
+def prepare(file: File, settings: Settings = None, volumes: Volumes = None) -> None:
+    """Do all that needs no GPU: check credentials, output and fit, and tokenize every row for the run to find."""
+    job = read_job(file, settings)
+    _prepare_here(job, read_volumes(volumes, job.spec.claims()))
+
+
+def _prepare_here(job: TrainingJob, folders: dict[str, str]) -> None:
+    status = _run_here(job, folders, only_prepare=True)
+    typer.echo(f"Prepared: {status.message}" + (f"\n{describe_plan(status.plan)}" if status.plan else ""))
+
+
+def _prepare_for_slurm(job: TrainingJob, folders: dict[str, str], in_container: bool) -> None:
+    mode = job.spec.run_policy.prepare
+    if mode == "never" or (mode == "auto" and not job.spec.resources.gpu):
+        return
+    if mode == "auto" and (in_container or not find_spec("transformers")):
+        why = "the container may see other files" if in_container else "the trainer is not installed here"
+        typer.echo(f"The job is not prepared on this node, since {why}.", err=True)
+        return
+    _prepare_here(job, folders)
+
+
 def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
+    status = _run_here(job, folders)
+    typer.echo(f"Succeeded: {status.message}{_page_of(status)}")
+
+
+def _page_of(status: Status) -> str:
+    return f" The report is {status.report_page}" if status.report_page else ""
+
+
+def _run_here(job: TrainingJob, folders: dict[str, str], only_prepare: bool = False) -> Status:
+    """Returns only if it went well."""
     from trainmaster.cli.display import ProgressDisplay
     from trainmaster.local.runner import run_locally
 
@@ -87,8 +125,7 @@ def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
             raise KeyboardInterrupt
         interrupted.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
 
     with ProgressDisplay() as display:
 
@@ -100,13 +137,14 @@ def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
                 elif event.reason == Reason.SUSPENDED:
                     display.log("Saving and stopping. Press Ctrl-C again to stop without saving.")
 
-        status = run_locally(job, folders, show, display.log, interrupted)
+        status = run_locally(job, folders, show, display.log, interrupted, only_prepare)
     if status.phase == "Suspended":
         fail("Stopped. Run the same command to resume." if interrupted.is_set() else status.message)
-    page = f" The report is {status.report_page}" if status.report_page else ""
     if status.phase == "Failed":
-        fail_with(Failure(Reason.named(status.reason), f"Failed ({status.reason}): {status.message}{page}"))
-    typer.echo(f"Succeeded: {status.message}{page}")
+        fail_with(Failure(Reason.named(status.reason), f"Failed ({status.reason}): {status.message}{_page_of(status)}"))
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return status
 
 
 @app.command(hidden=True)

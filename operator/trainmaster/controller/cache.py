@@ -34,10 +34,10 @@ class Entry:
             self.job = body | {"metadata": metadata}
         return is_news
 
-    def forget_before(self, attempt: int) -> None:
-        self.pods = {uid: pod for uid, pod in self.pods.items() if not pod.gone or pod.attempt >= attempt}
-        self.reports = {number: report for number, report in self.reports.items() if number >= attempt}
-        self.refusals = {number: refusal for number, refusal in self.refusals.items() if number >= attempt}
+    def forget_all_but(self, attempt: int) -> None:
+        self.pods = {uid: pod for uid, pod in self.pods.items() if not pod.gone or pod.attempt == attempt}
+        self.reports = {key: report for key, report in self.reports.items() if key == attempt}
+        self.refusals = {key: refusal for key, refusal in self.refusals.items() if key == attempt}
 
 
 def _version(body: Json) -> int:

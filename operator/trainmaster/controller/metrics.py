@@ -13,7 +13,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.gauges import PROGRESS_GAUGES, SCORE_GAUGE, SCORE_LABELS, progress_values, score_values
 from trainmaster.api.site import Sites
 from trainmaster.api.status import Status
-from trainmaster.reconcile.accounts import seconds_held
+from trainmaster.reconcile.accounts import gpu_seconds_by_stage, seconds_held
 from trainmaster.rendering.names import chosen_labels
 
 PASS_SECONDS = Histogram("trainmaster_reconcile_duration_seconds", "Time taken by one pass over one job.")
@@ -34,12 +34,12 @@ _LABELS = ["namespace", "name"]
 
 def job_values(status: Status, now: datetime) -> dict[str, float]:
     values, live = dict(progress_values(status)), status.live_attempt
-    values["attempts"] = status.last_attempt.number if status.last_attempt else 0
+    values["attempts"] = status.last_training.number if status.last_training else 0
     values["restarts"] = status.restarts
     values["gpu_seconds"] = status.gpu_seconds + (live.gpus * seconds_held(live, now) if live else 0)
     if status.goodput is not None:
         values["goodput"] = status.goodput
-    if not (live and live.started_at):
+    if not (live and live.started_at and live is status.last_training):
         return values | {"gpus": 0, "tokens_per_second": 0} | ({"mfu": 0} if "mfu" in values else {})
     latest = status.checkpoints.latest if status.checkpoints else None
     safe_since = max(filter(None, [live.started_at, latest.saved_at if latest else None]))
@@ -57,6 +57,12 @@ class JobCollector(Collector):
         }
         scores = GaugeMetricFamily("trainmaster_job_score", SCORE_GAUGE, labels=_LABELS + SCORE_LABELS)
         chosen = GaugeMetricFamily("trainmaster_job_labels", "1, with the job's chosen labels as label_NAME.")
+        stages = GaugeMetricFamily(
+            "trainmaster_job_stage_gpu_seconds",
+            "The job's GPU-seconds, by what they went into.",
+            labels=[*_LABELS, "stage"],
+        )
+        now = datetime.now(UTC)
         for job in self._jobs():
             try:
                 status = Status.model_validate(job.get("status", {}))
@@ -67,11 +73,14 @@ class JobCollector(Collector):
             found = chosen_labels(job["metadata"].get("labels", {}), self._sites.of(labels[0]).labels)
             named = {"label_" + re.sub(r"\W", "_", key): value for key, value in found.items()}
             chosen.add_sample(chosen.name, dict(zip(_LABELS, labels, strict=True)) | named, 1)
-            for name, value in job_values(status, datetime.now(UTC)).items():
+            for name, value in job_values(status, now).items():
                 gauges[name].add_metric(labels, value)
+            for stage, value in gpu_seconds_by_stage(status, status.live_attempt, now).items():
+                stages.add_metric([*labels, stage], value)
             for own, value in score_values(status):
                 scores.add_metric(labels + own, value)
         yield phase
         yield scores
         yield chosen
+        yield stages
         yield from gauges.values()

@@ -10,31 +10,41 @@ from trainmaster.api.base import Json
 from trainmaster.api.site import Site
 from trainmaster.api.spec import Spec
 from trainmaster.controller.recent import Recent
-from trainmaster.rendering.devices import device_claims
+from trainmaster.rendering.devices import device_claims, stated_template
 from trainmaster.rendering.namespace import Bounds, Namespace
+from trainmaster.rendering.volumes import claims_in
 
 _UID_RANGE = "openshift.io/sa.scc.uid-range"
 _DEFAULT_QUEUE = "default"
+_MOST_CLAIMS = 256  # each costs a request
 
 
 def read_namespace(recent: Recent, name: str, site: Site, specs: list[Spec]) -> Namespace:
     ranges, quotas = (recent(recent.kube.find, resource, name) for resource in (api.LIMIT_RANGES, api.QUOTAS))
     metadata = (recent.get(api.NAMESPACES, None, name) or {}).get("metadata", {})
-    has_queue, claims = None, []
+    has_queue, claims, volumes = None, [], [site.model_cache] if site.model_cache else []
     with contextlib.suppress(api.ApiError):  # a broken Kueue must not hold up jobs that do not use it
         has_queue = recent.get(recent.served("kueue.x-k8s.io", "LocalQueue"), name, _DEFAULT_QUEUE)
     for spec in specs:
         with contextlib.suppress(LookupError, TypeError, AttributeError):  # admission names a misshapen podTemplate
+            volumes += spec.claims()
             claims += device_claims(spec, site)
+            volumes += claims_in(stated_template(spec, site).get("spec", {}))
+    bodies = {claim: recent.get(api.CLAIMS, name, quote(claim[:253], safe="")) for claim in volumes[:_MOST_CLAIMS]}
+    modes = {
+        claim: tuple(body["spec"].get("accessModes", ())) for claim, body in bodies.items() if body and "spec" in body
+    }
     found = {
         (kind, claim): recent.get(recent.served("resource.k8s.io", kind), name, quote(claim[:253], safe=""))
-        for kind, claim in claims
+        for kind, claim in claims[:_MOST_CLAIMS]
     }
     return Namespace(
         site,
         bounds={resource: bounds_on(resource, ranges, quotas) for resource in ("cpu", "memory")},
         assigns_uids=_UID_RANGE in metadata.get("annotations", {}),
         default_queue=_DEFAULT_QUEUE if has_queue else None,
+        access_modes=modes,
+        model_cache=site.model_cache if "ReadWriteMany" in modes.get(site.model_cache or "", ()) else None,
         claimed_gpus={claim: gpus_of_claim(body) if body and "spec" in body else None for claim, body in found.items()},
     )
 

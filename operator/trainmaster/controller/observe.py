@@ -7,7 +7,7 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.reconcile.model import Child, Exit, Obstacle, Pod
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, attempt_key, node_rank
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -23,8 +23,7 @@ def _condition(body: Json, *types: str, status: str = "True") -> Json | None:
 
 
 def _attempt(body: Json) -> int:
-    number = body["metadata"]["labels"].get(ATTEMPT_LABEL, "")
-    return int(number) if number.isdecimal() else 0
+    return attempt_key(body["metadata"]["labels"].get(ATTEMPT_LABEL, ""))
 
 
 def read_child(body: Json) -> Child:

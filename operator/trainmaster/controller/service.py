@@ -112,8 +112,8 @@ class Controller:
             entry.children.pop(stale, None)
             if stale in entry.pods:
                 entry.pods[stale] = replace(entry.pods[stale], gone=True)
-        if attempts := result.job.get("status", {}).get("attempts"):
-            entry.forget_before(attempts[-1]["number"])
+        if result.last_attempt:
+            entry.forget_all_but(result.last_attempt)
         if result.wake_at:
             self._queue.add_after(uid, (result.wake_at - datetime.now(UTC)).total_seconds())
 

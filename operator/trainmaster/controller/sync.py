@@ -36,6 +36,7 @@ class PassResult:
     job: Json | None  # as now stored; None if it is gone
     wake_at: datetime | None = None
     created: Child | None = None
+    last_attempt: int | None = None  # its key
     refusals: dict[int, Obstacle] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)  # UIDs of cached children and pods that no longer exist
 
@@ -80,9 +81,9 @@ class Syncer:
 
         before = Status.model_validate(body.get("status", {}))
         observed = self._observe(body, before, entry, now)
-        decision = self._decide(body, before, observed, now, may_read=confirm or not before.attempts)
+        decision = self._decide(body, before, observed, now, may_read=confirm or not before.last_attempt)
         # Before the first attempt there is only the job itself to confirm, which the write's precondition does.
-        if not confirm and before.attempts and _is_consequential(before, decision):
+        if not confirm and before.last_attempt and _is_consequential(before, decision):
             return self._sync(body, entry, confirm=True)
 
         job, image = decision.job, self._default_image
@@ -98,14 +99,15 @@ class Syncer:
                     else self._sync(body, entry, True)
                 )
             body = stored
-        result = PassResult(body, decision.wake_at, stale=stale)
+        last = decision.status.last_attempt
+        result = PassResult(body, decision.wake_at, last_attempt=last.key if last else None, stale=stale)
         for child in decision.delete:
             self._delete(body["metadata"]["namespace"], child)
         if decision.create:
             refusals = [answer for future in early if isinstance(answer := future.result(), Obstacle)]
             made = refusals[0] if refusals else self._create(objects[-1])
             if isinstance(made, Obstacle):
-                result.refusals[decision.create.number] = made
+                result.refusals[decision.create.key] = made
             elif made:
                 result.created = read_child(made)
             # A refusal may hold the time or a port, and so differ at every try.
@@ -143,7 +145,7 @@ class Syncer:
 
     def _refresh(self, body: Json, entry: Entry) -> list[str]:
         namespace, selector = body["metadata"]["namespace"], f"{UID_LABEL}={body['metadata']['uid']}"
-        if not body.get("status", {}).get("attempts"):
+        if not any(body.get("status", {}).get(key) for key in ("attempts", "preparation")):
             return []  # an attempt is recorded before its child exists
         # Pods first, so that the suspension which took one away is never missed.
         pods = {pod.uid: pod for pod in map(read_pod, self._kube.find(api.PODS, namespace, labelSelector=selector))}
@@ -163,9 +165,9 @@ class Syncer:
         if not (attempt := status.live_attempt):
             return observed
         child, namespace = observed.child_of(attempt), body["metadata"]["namespace"]
-        observed = replace(observed, report=entry.reports.get(attempt.number))
+        observed = replace(observed, report=entry.reports.get(attempt.key))
         if child is None:
-            return replace(observed, refusal=entry.refusals.get(attempt.number))
+            return replace(observed, refusal=entry.refusals.get(attempt.key))
         if child.suspended:
             return replace(observed, workload=self._cluster_reader.workload(namespace, child))
         pods = [pod for pod in observed.pods_of(attempt) if not pod.gone]

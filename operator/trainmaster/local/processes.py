@@ -53,8 +53,8 @@ def _gpus_of_node(node: int, per_node: int) -> str:
 
 class LocalAttempt:
     def __init__(self, job: TrainingJob, status: Status, volumes: dict[str, str], log: Callable[[str], None]) -> None:
-        assert status.plan
-        self._attempt = attempt = status.attempts[-1]
+        assert status.plan and status.last_attempt
+        self._attempt = attempt = status.last_attempt
         self._folder = tempfile.TemporaryDirectory(prefix="trainmaster-")
         self._exits: dict[int, Exit] = {}
         self.stopping = False
@@ -71,7 +71,7 @@ class LocalAttempt:
         for node in range(attempt.nodes):
             own = {"PET_NODE_RANK": str(node), "TRAINMASTER_OUTCOME_FILE": str(self._outcome_file(node))}
             if spec.resources.gpu:
-                own["CUDA_VISIBLE_DEVICES"] = _gpus_of_node(node, spec.resources.gpu.per_node)
+                own["CUDA_VISIBLE_DEVICES"] = _gpus_of_node(node, attempt.gpus // attempt.nodes)
             process = subprocess.Popen(
                 SUPERVISOR,
                 env=shared | own,
@@ -99,7 +99,7 @@ class LocalAttempt:
 
     @property
     def child(self) -> Child:
-        return Child(self._attempt.name, self._attempt.name, self._attempt.number, "job")
+        return Child(self._attempt.name, self._attempt.name, self._attempt.key, "job")
 
     @property
     def ended(self) -> bool:
@@ -107,7 +107,7 @@ class LocalAttempt:
 
     def pods(self) -> tuple[Pod, ...]:
         return tuple(
-            Pod(f"node-{node}", str(process.pid), self._attempt.number, node, started=True, exit=self._exits.get(node))
+            Pod(f"node-{node}", str(process.pid), self._attempt.key, node, started=True, exit=self._exits.get(node))
             for node, process in enumerate(self._processes)
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from trainmaster.api.job import TrainingJob
+from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
 from trainmaster.local.processes import LocalAttempt
 from trainmaster.reconcile.admission import spec_on_devices
@@ -16,8 +17,8 @@ from trainmaster.reconcile.reconciler import reconcile
 _TICK_SECONDS = 0.2
 
 
-def _suspended(job: TrainingJob) -> TrainingJob:
-    policy = job.spec.run_policy.model_copy(update={"suspend": True})
+def _with_policy(job: TrainingJob, **changes: object) -> TrainingJob:
+    policy = job.spec.run_policy.model_copy(update=changes)
     return job.model_copy(update={"spec": job.spec.model_copy(update={"run_policy": policy})})
 
 
@@ -27,9 +28,11 @@ def run_locally(
     show: Callable[[Decision], None],
     log: Callable[[str], None],
     interrupted: threading.Event,
+    only_prepare: bool = False,
 ) -> Status:
     """Returns once the job has succeeded, failed or, after `interrupted` is set, saved and stopped."""
     job = job.model_copy(update={"metadata": job.metadata.model_copy(update={"uid": str(uuid.uuid4())})})
+    job = _with_policy(job, prepare="always", suspend=False) if only_prepare else job
     cluster = Cluster(serves_pytorchjob=True, claims=dict.fromkeys(volumes, ("ReadWriteMany",)), ephemeral_pods=False)
     status, attempt = Status(), None
     try:
@@ -42,9 +45,13 @@ def run_locally(
                 report=attempt.report() if attempt and status.live_attempt else None,
                 cluster=cluster,
             )
-            decision = reconcile(_suspended(job) if interrupted.is_set() else job, status, observed, datetime.now(UTC))
+            decision = reconcile(
+                _with_policy(job, suspend=True) if interrupted.is_set() else job, status, observed, datetime.now(UTC)
+            )
             status = decision.status
             show(decision)
+            if only_prepare and status.reason == Reason.PREPARED:
+                return status
             if idle and (status.finished or status.phase == "Suspended"):
                 return status
             if attempt and (decision.delete or status.phase == "Failed") and not attempt.stopping:

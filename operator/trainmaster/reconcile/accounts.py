@@ -1,16 +1,40 @@
 """What a job has cost, and how much of that was of use."""
 
 from datetime import datetime
+from typing import get_args
 
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.report import CostStage
+from trainmaster.api.status import Attempt, Preparation, Status
+
+STAGES: tuple[str, ...] = get_args(CostStage)
 
 
 def seconds_held(attempt: Attempt | None, now: datetime) -> int:
-    return max(0, int((now - attempt.started_at).total_seconds())) if attempt and attempt.started_at else 0
+    if attempt is None or attempt.started_at is None or isinstance(attempt, Preparation):
+        return 0
+    return max(0, int((now - attempt.started_at).total_seconds()))
+
+
+def gpu_seconds_by_stage(status: Status, attempt: Attempt | None, now: datetime) -> dict[str, int]:
+    """Of ended attempts and this one. They add up to the time held, which the operator measures itself."""
+    totals = dict.fromkeys(STAGES, 0) | (status.gpu_seconds_by_stage or {})
+    totals["starting"] += status.gpu_seconds - sum(totals.values())  # an older operator kept only the sum
+    if attempt is None:
+        return totals
+    left, reported = attempt.gpus * seconds_held(attempt, now), attempt.stage_seconds or {}
+    # Starting comes last: part of it may have passed while the first pod waited for the others.
+    for stage in reversed(STAGES):
+        share = min(left, round(attempt.gpus * reported.get(stage, 0)))
+        totals[stage], left = totals[stage] + share, left - share
+    totals[attempt.cost_stage if attempt.cost_stage in STAGES else "starting"] += left  # since the last report
+    return totals
 
 
 def charge(status: Status, attempt: Attempt, now: datetime) -> None:
-    """Once, when the attempt ends."""
+    """Once, when the attempt ends or its queue takes it back."""
+    if attempt.gpus and attempt.started_at:
+        status.gpu_seconds_by_stage = gpu_seconds_by_stage(status, attempt, now)
+    attempt.stage_seconds = attempt.cost_stage = None
     status.active_seconds += seconds_held(attempt, now)
     status.gpu_seconds += attempt.gpus * seconds_held(attempt, now)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import PurePosixPath
 
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.locations import Location
@@ -22,6 +21,7 @@ from trainmaster.rendering.kueue import queue_digest
 from trainmaster.rendering.names import child_name
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage, pod_template
+from trainmaster.rendering.volumes import volume_holding
 
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 _MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer one
@@ -45,7 +45,7 @@ def admit_job(job: TrainingJob, cluster: Cluster, status: Status) -> Verdict:
 
 
 def spec_on_devices(spec: Spec, namespace: Namespace) -> Spec:
-    with _reading_the_pod_template():
+    with reading_the_pod_template():
         return find_devices(spec, namespace).spec
 
 
@@ -55,8 +55,9 @@ def next_status(job: TrainingJob, cluster: Cluster, status: Status, verdict: Ver
 
 
 def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetime) -> Attempt:
-    last, resources = status.last_attempt, spec_on_devices(job.spec, cluster.namespace).resources
+    last, resources = status.last_training, spec_on_devices(job.spec, cluster.namespace).resources
     number = last.number + 1 if last else 1
+    last = status.last_attempt
     # Tries that let go of their nodes share one startTimeout.
     waiting_since = (
         last.admitted_at if last and last.reason == Reason.PARTIAL_START and status.phase != "Suspended" else None
@@ -81,7 +82,7 @@ def _queue_of(job: TrainingJob, cluster: Cluster) -> str | None:
 
 
 @contextmanager
-def _reading_the_pod_template() -> Iterator[None]:
+def reading_the_pod_template() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError, StopIteration) as error:
@@ -93,29 +94,29 @@ def _reading_the_pod_template() -> Iterator[None]:
 
 
 def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
-    spec = job.spec
-    with _reading_the_pod_template():
+    spec, output = job.spec, Location.parse(job.spec.output.location)
+    with reading_the_pod_template():
         cluster.policy.check(spec)
         render_attempt(job, status, TrainerImage(), cluster.namespace)
         pod = pod_template(job, status, TrainerImage(), cluster.namespace)["spec"]
         container = pod["containers"][0]
-        mounts = {PurePosixPath(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
+        holder = volume_holding(output, container["volumeMounts"])
         volumes = {volume["name"]: set(volume) for volume in pod["volumes"]}
         orders = next(variable["value"] for variable in container["env"] if variable["name"] == ASSIGNMENT_VARIABLE)
         size = len(orders)
     if size > _MAX_VARIABLE_BYTES:
         raise Failure(Reason.INVALID_SPEC, f"spec: larger than {_MAX_VARIABLE_BYTES:,} bytes as JSON; shorten it.")
 
-    output = Location.parse(spec.output.location)
-    if output.scheme == "" and cluster.ephemeral_pods:
-        path = PurePosixPath(output.path)
-        holder = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
-        if holder not in volumes or volumes[holder] & _EPHEMERAL_VOLUMES:
-            raise Failure(
-                Reason.OUTPUT_NOT_DURABLE,
-                f"spec.output.location: {output.path} would vanish with the pod. "
-                "Use pvc://claim/path or s3://bucket/path, or mount a lasting volume there in podTemplate.",
-            )
+    if (
+        output.scheme == ""
+        and cluster.ephemeral_pods
+        and (holder not in volumes or volumes[holder] & _EPHEMERAL_VOLUMES)
+    ):
+        raise Failure(
+            Reason.OUTPUT_NOT_DURABLE,
+            f"spec.output.location: {output.path} would vanish with the pod. "
+            "Use pvc://claim/path or s3://bucket/path, or mount a lasting volume there in podTemplate.",
+        )
     modes = cluster.claims.get(output.root) if output.scheme == "pvc" else None
     if modes and spec.resources.nodes > 1 and "ReadWriteMany" not in modes:
         raise Failure(

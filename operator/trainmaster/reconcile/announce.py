@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from trainmaster.api.reasons import Reason, Retry
-from trainmaster.api.status import Condition, RefusedEdit, Status
+from trainmaster.api.status import Condition, Preparation, RefusedEdit, Status
 from trainmaster.reconcile.model import Event
 
 Truth = Literal["True", "False", "Unknown"]
@@ -46,8 +46,9 @@ def _refusal(edit: RefusedEdit) -> str:
 def events(before: Status, after: Status) -> tuple[Event, ...]:
     found = []
     last = after.last_attempt
+    title = f"{'Preparation' if isinstance(last, Preparation) else 'Attempt'} {last and last.number}"
     if last and not before.live_attempt and after.live_attempt:
-        found.append(Event("AttemptCreated", f"Attempt {last.number} runs as {last.launcher} {last.name}."))
+        found.append(Event("AttemptCreated", f"{title} runs as {last.launcher} {last.name}."))
     if last and before.last_attempt and last.restarts > before.last_attempt.restarts:
         found.append(
             Event("RestartedInPlace", f"The ranks start again in their pods. {last.last_restart}", warning=True)
@@ -55,10 +56,16 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
     if last and before.live_attempt and (last.requeues or 0) > (before.live_attempt.requeues or 0):
         found.append(Event(Reason.PREEMPTED.value, "The queue took the job back. It saves, and keeps its place."))
     if last and last.reason and before.live_attempt and not after.finished:
-        fault = Reason.named(last.reason).retry is not Retry.FREE
-        found.append(Event(last.reason, f"Attempt {last.number} ended: {last.message}", warning=fault))
+        fault = Reason.named(last.reason).retry is not Retry.FREE and last.reason != Reason.PREPARED
+        found.append(Event(last.reason, f"{title} ended: {last.message}", warning=fault))
     elif (before.phase, before.reason) != (after.phase, after.reason) and after.reason not in _ORDINARY_WAITS:
-        found.append(Event(after.reason, after.message, warning=after.phase in ("Failed", "Pending", "Starting")))
+        found.append(
+            Event(
+                after.reason,
+                after.message,
+                warning=after.phase in ("Failed", "Pending", "Starting") and after.reason != "Preparing",
+            )
+        )
     if (
         after.checkpoints
         and (latest := after.checkpoints.latest)
@@ -67,5 +74,7 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
         found.append(Event("CheckpointSaved", f"Step {latest.step} is saved in {latest.location}."))
     if after.refused_edit and after.refused_edit != before.refused_edit:
         found.append(Event("EditRefused", _refusal(after.refused_edit), warning=True))
+    if after.not_prepared and after.not_prepared != before.not_prepared:
+        found.append(Event("NotPrepared", after.not_prepared, warning=True))
     new_warnings = [text for text in after.warnings or () if text not in (before.warnings or ())]
     return (*found, *(Event("TrainerWarning", text, warning=True) for text in new_warnings))

@@ -19,7 +19,7 @@ def children_to_delete(status: Status, observed: Observed, expired: bool, now: d
 
 def _is_kept(child: Child, status: Status, observed: Observed, expired: bool, now: datetime) -> bool:
     last = status.last_attempt
-    if last is None or child.attempt != last.number:
+    if last is None or child.attempt != last.key:
         return False
     if last.finished_at is None:
         return True

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from trainmaster.api.placement import RunPolicy
 from trainmaster.api.reasons import Reason, Retry
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.reconcile import partial_start
 
@@ -25,7 +25,7 @@ def connect_deadline(policy: RunPolicy, attempt: Attempt) -> datetime | None:
 
 
 def active_deadline(policy: RunPolicy, status: Status, attempt: Attempt) -> datetime | None:
-    deadline = _after(attempt.started_at, policy.active_deadline)
+    deadline = None if isinstance(attempt, Preparation) else _after(attempt.started_at, policy.active_deadline)
     return deadline - timedelta(seconds=status.active_seconds) if deadline else None
 
 

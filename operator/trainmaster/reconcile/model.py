@@ -107,10 +107,10 @@ class Observed:
     workload: Workload | None = None  # of the live attempt's child, while that is suspended
 
     def child_of(self, attempt: Attempt) -> Child | None:
-        return next((child for child in self.children if child.attempt == attempt.number), None)
+        return next((child for child in self.children if child.attempt == attempt.key), None)
 
     def pods_of(self, attempt: Attempt) -> list[Pod]:
-        return sorted((pod for pod in self.pods if pod.attempt == attempt.number), key=lambda pod: pod.node_rank)
+        return sorted((pod for pod in self.pods if pod.attempt == attempt.key), key=lambda pod: pod.node_rank)
 
 
 @dataclass(frozen=True)

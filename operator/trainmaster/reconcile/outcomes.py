@@ -25,7 +25,7 @@ def _pod_outcome(pod: Pod, now: datetime) -> Outcome | None:
 
 def _why_it_ended(pod: Pod, now: datetime) -> Outcome:
     said = pod.exit.outcome if pod.exit else None
-    if said and said.cause is Reason.COMPLETED:
+    if said and said.cause.is_success:
         return said
     if pod.exit and pod.exit.out_of_memory:
         return Outcome.of(

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from trainmaster.api.report import Report, TrainerStatus
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.reconcile.model import Child, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import pods_digest
 
@@ -25,9 +25,11 @@ def absorb(status: Status, attempt: Attempt, report: Report | None, now: datetim
     for name in TrainerStatus.model_fields:
         if (value := getattr(report, name)) is not None:
             setattr(status, name, value.model_copy() if name == "progress" else value)
+    if attempt.started_at and not attempt.finished_at and report.stage_seconds and attempt.gpus:
+        attempt.stage_seconds, attempt.cost_stage = report.stage_seconds, report.cost_stage
     if report.progress and report.progress.step != attempt.last_step:
         attempt.last_step, attempt.advanced_at = report.progress.step, now
-    if attempt.restarts < report.restarts <= _MOST_RESTARTS:
+    if attempt.restarts < report.restarts <= _MOST_RESTARTS and not isinstance(attempt, Preparation):
         status.restarts += report.restarts - attempt.restarts
         attempt.restarts, attempt.last_restart = report.restarts, report.last_restart
 
@@ -54,7 +56,7 @@ def note_milestones(status: Status, attempt: Attempt, child: Child | None, pods:
         attempt.started_at, attempt.pods_digest = now, pods_digest(pods)
         attempt.pods_created_at = min((pod.created_at for pod in pods if pod.created_at), default=None)
         attempt.child_generation = child.generation if child else None
-        if attempt.requeues:
+        if attempt.requeues and not isinstance(attempt, Preparation):
             status.restarts, attempt.restarts = status.restarts + 1, 0
 
 
@@ -74,6 +76,9 @@ def describe(status: Status, attempt: Attempt, pods: list[Pod], observed: Observ
             return State("Queued", "Queued", f"Waiting for the queue to admit the job.{words}")
         obstacle = start_obstacle(attempt, pods, observed)
         return State("Starting", obstacle.reason, obstacle.message)
+    if isinstance(attempt, Preparation):
+        report = observed.report if observed.report and observed.report.stage != "Connecting" else None
+        return State("Starting", "Preparing", f"Preparing without GPUs. {_doing(report)}".strip())
     if observed.report is None:
         if status.phase == "Running":
             return State(status.phase, status.reason, status.message)
@@ -81,4 +86,11 @@ def describe(status: Status, attempt: Attempt, pods: list[Pod], observed: Observ
     stage, progress = observed.report.stage, observed.report.progress
     if stage == "Training":
         return State("Running", stage, f"Step {progress.step} of {progress.max_steps}." if progress else "Training.")
-    return State("Running", stage, _STAGES.get(stage, "The trainer is at work."))
+    return State("Running", stage, _doing(observed.report))
+
+
+def _doing(report: Report | None) -> str:
+    if report is None:
+        return ""
+    rows = f" {report.rows_read:,} rows so far." if report.rows_read and report.stage == "PreparingData" else ""
+    return _STAGES.get(report.stage, "The trainer is at work.") + rows

@@ -7,7 +7,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Failure, Reason, Retry
 from trainmaster.api.report import Outcome, TrainerStatus
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.reconcile import (
     accounts,
@@ -18,6 +18,7 @@ from trainmaster.reconcile import (
     edits,
     nodes,
     partial_start,
+    preparation,
     progress,
     queueing,
 )
@@ -48,7 +49,11 @@ def _decide(job: TrainingJob, before: Status, status: Status, observed: Observed
 
     policy, live = job.spec.run_policy, status.live_attempt
     expiry = clocks.expiry(policy, status)
-    unsettled = status.phase in ("Pending", "Restarting") or any(pod.is_alive(now) for pod in observed.pods)
+    unsettled = (
+        status.phase in ("Pending", "Restarting")
+        or (status.phase == "Starting" and not live)
+        or any(pod.is_alive(now) for pod in observed.pods)
+    )
     unsettled |= bool(status.finished_at and now < status.finished_at + cleanup.SURVIVOR_WAIT)
     create = live if live and not (live.child_uid or observed.child_of(live) or observed.pods_of(live)) else None
     if create and observed.cluster is None:
@@ -120,16 +125,21 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
     pods = nodes.without_false_alarms(attempt, pods, now)
 
     outcome = attempt_outcome(attempt, child, pods, now)
+    preparation.follow_edit(job.spec, status, attempt)
     # Results of an outdated spec say nothing about the present one.
     if attempt.spec_digest != edits.accepted_digest(status):
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed; the job saves, and resumes with the new one.")
     elif attempt.spec_digest != job.spec.pod_digest() and not (child or pods or outcome):
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed before any pod was made.")
+    elif isinstance(attempt, Preparation) and job.spec.run_policy.prepare == "never":
+        outcome = Outcome.of(Reason.SPEC_CHANGED, "The job is no longer to be prepared.")
     outcome = outcome or queueing.correction(job, attempt, observed.workload)
     outcome = outcome or _reason_to_stop(job, status, attempt, pods, observed, now)
     if outcome is None:
         return progress.describe(status, attempt, pods, observed)
 
+    if isinstance(attempt, Preparation):
+        outcome = preparation.judged(status, attempt, outcome)
     errors = {(each.signature, each.spec_digest) for each in status.attempts}
     if outcome.signature and not outcome.final and (outcome.signature, attempt.spec_digest) in errors:
         outcome = outcome.as_recurring()
@@ -137,6 +147,8 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
     nodes.blame(status, attempt, outcome, pods)
     if outcome.cause is Reason.COMPLETED:
         return State("Succeeded", outcome.reason, outcome.message)
+    if outcome.cause is Reason.PREPARED and isinstance(attempt, Preparation):
+        return _SUSPENDED if job.spec.run_policy.suspend else State("Starting", outcome.reason, outcome.message)
     if outcome.retry is Retry.NEVER:
         return State("Failed", outcome.reason, outcome.message)
     if outcome.retry is Retry.COUNTED:
@@ -216,7 +228,7 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         return _SUSPENDED
     if observed.children or any(pod.is_alive(now) for pod in observed.pods):
         waiting = State("Restarting", "WaitingForOldPods", "Waiting for the last attempt's pods to stop.")
-        return current if current.phase == "Restarting" else waiting
+        return current if current.phase in ("Restarting", "Starting") else waiting
     if (retry_at := clocks.retry_time(spec.run_policy, status)) and now < retry_at:
         return replace(current, phase="Restarting")
     if (refused := status.refused_edit) and spec.pod_digest() != status.accepted_digest:
@@ -226,6 +238,9 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         return None
     try:
         verdict = admission.admit_job(job, observed.cluster, status)
+        with admission.reading_the_pod_template():
+            trial = admission.next_status(job, observed.cluster, status, verdict)
+            due = preparation.due(job, status, trial, observed.cluster, now)
     except Failure as failure:
         return State("Failed", failure.reason.value, failure.message)
     if obstacle := admission.missing_prerequisite(job, observed.cluster):
@@ -235,9 +250,18 @@ def _between_attempts(job: TrainingJob, status: Status, observed: Observed, now:
         for name in TrainerStatus.model_fields:
             setattr(status, name, None)
         status.active_seconds, status.goodput = 0, None
-    status.restarts += last is not None and last.reason != Reason.PARTIAL_START
     edits.accept(status, spec)
-    attempt = admission.new_attempt(job, status, observed.cluster, now)
-    status.attempts = [*status.attempts, attempt][-_ATTEMPTS_KEPT:]
-    status.plan, status.model, status.warnings = verdict.plan, None, verdict.warnings or None
+    plan, status.model = preparation.prepared_plan(spec, status), None
+    attempt: Attempt
+    if due:
+        status.preparation = attempt = due
+    else:
+        before = status.last_training
+        status.restarts += before is not None and before.reason != Reason.PARTIAL_START
+        attempt = admission.new_attempt(job, status, observed.cluster, now)
+        status.attempts = [*status.attempts, attempt][-_ATTEMPTS_KEPT:]
+    if plan:  # the preparation's warnings stay with it
+        status.plan = plan
+    else:
+        status.plan, status.warnings = verdict.plan, verdict.warnings or None
     return progress.describe(status, attempt, [], observed)

@@ -3,9 +3,9 @@
 from trainmaster.api.base import Json
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
 from trainmaster.api.site import Site
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.rendering.gangs import join_gang, pod_group
-from trainmaster.rendering.kueue import provisioning_annotations, queue_labels
+from trainmaster.rendering.kueue import place_labels, provisioning_annotations, queue_labels
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import (
     COMPLETION_INDEX,
@@ -18,6 +18,7 @@ from trainmaster.rendering.names import (
 )
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import RENDEZVOUS_PORT, TrainerImage, pod_template
+from trainmaster.rendering.volumes import tied_to_a_node
 
 
 def render_attempt(
@@ -25,8 +26,13 @@ def render_attempt(
 ) -> list[Json]:
     """The newest attempt's objects, in the order of their creation. The child comes last and vouches for the rest."""
     namespace = namespace or Namespace()
-    attempt, template = status.attempts[-1], pod_template(job, status, default_image, namespace)
+    attempt, template = status.last_attempt, pod_template(job, status, default_image, namespace)
+    assert attempt
     metadata, others = _metadata(job, attempt, namespace.site), []
+    if isinstance(attempt, Preparation):
+        if job.spec.run_policy.prepare != "always":
+            _leave_out(template["spec"], set(tied_to_a_node(template["spec"], namespace.access_modes)))
+        return [_indexed_job(metadata | {"labels": metadata["labels"] | place_labels(job.metadata)}, attempt, template)]
     own = metadata | {"labels": metadata["labels"] | queue_labels(job.metadata)}
     if annotations := provisioning_annotations(job.metadata):
         own["annotations"] = annotations
@@ -35,13 +41,19 @@ def render_attempt(
         own["labels"][GANG_LABEL] = gang
     if attempt.launcher == "pytorchjob":
         return [*others, _pytorch_job(own, attempt, template)]
-    service = _headless_service(metadata, attempt_labels(job.metadata, attempt.number))
+    service = _headless_service(metadata, attempt_labels(job.metadata, attempt.key))
     return [*others, service, _indexed_job(own, attempt, template)]
+
+
+def _leave_out(pod: Json, volumes: set[str]) -> None:
+    trainer = pod["containers"][0]
+    pod["volumes"] = [volume for volume in pod["volumes"] if volume["name"] not in volumes]
+    trainer["volumeMounts"] = [mount for mount in trainer["volumeMounts"] if mount["name"] not in volumes]
 
 
 def _metadata(job: TrainingJob, attempt: Attempt, site: Site) -> Json:
     owner = job.metadata
-    labels = chosen_labels(owner.labels, site.labels) | attempt_labels(owner, attempt.number)
+    labels = chosen_labels(owner.labels, site.labels) | attempt_labels(owner, attempt.key)
     metadata: Json = {"name": attempt.name, "labels": labels}
     if owner.namespace:
         metadata["namespace"] = owner.namespace

@@ -12,6 +12,11 @@ def queue_labels(job: Metadata) -> dict[str, str]:
     return {key: value for key, value in job.labels.items() if key.startswith(PREFIX)}
 
 
+def place_labels(job: Metadata) -> dict[str, str]:
+    """Those that hold for a preparation too. The others describe the training."""
+    return {key: job.labels[key] for key in (f"{PREFIX}queue-name", f"{PREFIX}priority-class") if key in job.labels}
+
+
 def topology_annotations(job: Metadata) -> dict[str, str]:
     """Kueue reads these from the pod template."""
     return {key: value for key, value in job.annotations.items() if key.startswith(f"{PREFIX}podset-")}

@@ -20,16 +20,25 @@ COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _MAX_CHILD_NAME = 51
 
 
+def attempt_word(key: int) -> str:
+    """Preparations have negative keys."""
+    return str(key) if key >= 0 else f"prepare{key}"
+
+
+def attempt_key(word: str) -> int:
+    return int(word.removeprefix("prepare")) if re.fullmatch(r"(prepare-)?[0-9]{1,9}", word) else 0
+
+
 def child_name(job: Metadata, attempt: int) -> str:
     """A DNS-1035 label that no other job or attempt has."""
     digest = hashlib.sha256(f"{job.name}/{job.uid}".encode()).hexdigest()[:8]
-    suffix = f"-{digest}-{attempt}"
+    suffix = f"-{digest}-{attempt_word(attempt)}"
     stem = re.sub(r"^(?=\d)", "t", job.name.replace(".", "-"))
     return stem[: _MAX_CHILD_NAME - len(suffix)].rstrip("-") + suffix
 
 
 def attempt_labels(job: Metadata, attempt: int) -> dict[str, str]:
-    return {UID_LABEL: job.uid, NAME_LABEL: job.name[:63].rstrip("-."), ATTEMPT_LABEL: str(attempt)}
+    return {UID_LABEL: job.uid, NAME_LABEL: job.name[:63].rstrip("-."), ATTEMPT_LABEL: attempt_word(attempt)}
 
 
 def chosen_labels(labels: dict[str, str], keys: list[str]) -> dict[str, str]:

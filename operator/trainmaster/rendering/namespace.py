@@ -22,5 +22,7 @@ class Namespace:
     bounds: dict[str, Bounds] = field(default_factory=dict)  # for cpu and memory
     assigns_uids: bool = False  # OpenShift does, and refuses a pod that names its own
     default_queue: str | None = None  # the LocalQueue into which Kueue puts what names none
+    access_modes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of the claims that the pods name
+    model_cache: str | None = None  # the admin's claim for it, if this namespace has one that all nodes can mount
     # GPUs of each DRA claim, by its kind and name; None for one that is missing. Empty without a cluster.
     claimed_gpus: dict[tuple[str, str], int | None] = field(default_factory=dict)

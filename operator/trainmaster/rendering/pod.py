@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.locations import Location
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, REPORT_PORT, Assignment, Plan
+from trainmaster.api.placement import Resources
+from trainmaster.api.report import ASSIGNMENT_VARIABLE, MODEL_CACHE_VARIABLE, REPORT_PORT, Assignment, Plan
 from trainmaster.api.site import GPU_RESOURCE
-from trainmaster.api.spec import Spec
-from trainmaster.api.status import Status
+from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.rendering import affinity, requests
@@ -18,10 +17,10 @@ from trainmaster.rendering.kueue import topology_annotations
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
 from trainmaster.rendering.namespace import Namespace
+from trainmaster.rendering.volumes import MODEL_CACHE, SCRATCH, model_cache, mount_path, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
 RENDEZVOUS_PORT = 23456
-_SCRATCH = "/scratch"
 _USER_ID = 1000
 
 
@@ -36,17 +35,23 @@ class TrainerImage:
 def pod_template(
     job: TrainingJob, status: Status, default_image: TrainerImage, namespace: Namespace | None = None
 ) -> Json:
-    assert status.plan
+    attempt = status.last_attempt
+    assert status.plan and attempt
     namespace = namespace or Namespace()
     site, devices = namespace.site, find_devices(job.spec, namespace)
     job = job.model_copy(update={"spec": (spec := devices.spec)})
-    attempt = status.attempts[-1]
-    volumes, mounts = _volumes(spec)
+    (volumes, mounts), variables = volumes_of(spec), _environment(job, status, status.plan)
+    if namespace.model_cache:
+        volume, mount = model_cache(
+            namespace.model_cache, job.metadata.namespace or "default", not isinstance(attempt, Preparation)
+        )
+        volumes, mounts = [*volumes, volume], [*mounts, mount]
+        variables.append({"name": MODEL_CACHE_VARIABLE, "value": MODEL_CACHE})
     container = {
         "name": CONTAINER,
         "image": spec.image or default_image.name,
         "command": ["trainmaster-trainer"],
-        "env": merge(_environment(job, status, status.plan), [variable.stated() for variable in spec.env], "env"),
+        "env": merge(variables, [variable.stated() for variable in spec.env], "env"),
         "envFrom": [source.stated() for source in spec.env_from],
         "ports": [
             {"name": "pytorchjob-port", "containerPort": RENDEZVOUS_PORT},
@@ -79,38 +84,41 @@ def pod_template(
 
     # A sidecar proxy would sit between the ranks, and keep the pod alive after them.
     metadata = {"labels": {"sidecar.istio.io/inject": "false"} | chosen_labels(job.metadata.labels, site.labels)}
-    if annotations := topology_annotations(job.metadata):
+    if (annotations := topology_annotations(job.metadata)) and not isinstance(attempt, Preparation):
         metadata["annotations"] = annotations
     template = merge({"metadata": metadata, "spec": pod}, stated_template(spec, site))
-    template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.number)
+    template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.key)
     template["spec"] |= {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": seconds(spec.run_policy.grace_period),
     }
+    if isinstance(attempt, Preparation):
+        _without_gpus(template["spec"], status.plan, namespace)
+        return template
     affinity.require_card(template["spec"], devices, site.gpu_label, queued=attempt.queue is not None)
     requests.fill_in(template["spec"]["containers"][0]["resources"], spec.resources, status.plan, namespace.bounds)
     return template
 
 
-def _mount_path(claim: str) -> str:
-    return f"/volumes/{claim}"
-
-
-def _volumes(spec: Spec) -> tuple[list[Json], list[Json]]:
-    volumes: list[Json] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}, {"name": "scratch", "emptyDir": {}}]
-    mounts: list[Json] = [{"name": "shm", "mountPath": "/dev/shm"}, {"name": "scratch", "mountPath": _SCRATCH}]
-    output = Location.parse(spec.output.location)
-    for index, claim in enumerate(spec.claims()):
-        read_only = (output.scheme, output.root) != ("pvc", claim)
-        volumes.append({"name": f"claim-{index}", "persistentVolumeClaim": {"claimName": claim, "readOnly": read_only}})
-        mounts.append({"name": f"claim-{index}", "mountPath": _mount_path(claim), "readOnly": read_only})
-    return volumes, mounts
+def _without_gpus(pod: Json, plan: Plan, namespace: Namespace) -> None:
+    """It keeps its tolerations, since the job's own node selector may leave it only nodes that have GPUs."""
+    trainer, small = pod["containers"][0], Resources()
+    trainer["resources"] = {"requests": {}, "limits": {}}
+    requests.fill_in(trainer["resources"], small, plan.model_copy(update={"host_memory": None}), namespace.bounds)
+    trainer["env"] = merge(trainer["env"], [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}], "env")
+    for key in ("resourceClaims", "resources"):
+        pod.pop(key, None)
 
 
 def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> Assignment:
+    last = status.last_attempt
+    assert last
+    preparation = last if isinstance(last, Preparation) else None
     return Assignment(
+        format_version=2 if preparation else 1,
         uid=job.metadata.uid,
-        attempt=status.attempts[-1].number,
+        attempt=preparation.after_attempt + 1 if preparation else last.number,
+        preparation=preparation.reach if preparation else None,
         spec=job.spec.for_trainer(),
         volumes=volumes,
         last_step=status.progress.step if status.progress else 0,
@@ -118,15 +126,18 @@ def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> 
 
 
 def _environment(job: TrainingJob, status: Status, plan: Plan) -> list[Json]:
-    volumes = {claim: _mount_path(claim) for claim in job.spec.claims()}
+    volumes = {claim: mount_path(claim) for claim in job.spec.claims()}
     assignment = assignment_of(job, status, volumes)
     variables = {
         # The kubelet expands $(NAME) in values, which could copy a secret into the spec.
         ASSIGNMENT_VARIABLE: json.dumps(assignment.to_json()).replace("$", r"\u0024"),
-        "HOME": _SCRATCH,
-        "TMPDIR": _SCRATCH,
+        "HOME": SCRATCH,
+        "TMPDIR": SCRATCH,
         "USER": "trainer",  # torch looks the user up, and the UID may have no passwd entry
     } | tuning_variables(job.spec, plan)
+    gpu = job.spec.resources.gpu
+    if gpu and gpu.type and status.preparation and status.preparation.plan == plan:
+        variables |= plan.variables or {}  # the trainer will know nothing that this plan did not
     if not job.spec.resources.gpu:
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask for every GPU of the node
     return [{"name": name, "value": value} for name, value in variables.items()]

@@ -8,7 +8,7 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -29,7 +29,9 @@ def is_index(file: StoragePath) -> bool:
         return content.read(len(_MAGIC)) == _MAGIC
 
 
-def write_indexed(prefix: Path, sequences: Iterable[tuple[list[int], bool]], vocabulary: int) -> tuple[int, int]:
+def write_indexed(
+    prefix: Path, sequences: Iterable[tuple[list[int] | np.ndarray, bool]], vocabulary: int
+) -> tuple[int, int]:
     """Takes sequences, each with whether it ends a document. Returns the numbers of documents and tokens."""
     code = 8 if vocabulary < 65500 else 4  # Megatron's own rule
     count = documents = offset = 0
@@ -51,6 +53,16 @@ def write_indexed(prefix: Path, sequences: Iterable[tuple[list[int], bool]], voc
             part.seek(0)
             shutil.copyfileobj(part, index)
     return documents, offset // np.dtype(_TYPES[code]).itemsize
+
+
+def sequences_in(tokens: bytes, index: bytes) -> Iterator[tuple[np.ndarray, bool]]:
+    """What `write_indexed` was given."""
+    _, _, code, count, marks = _HEADER.unpack_from(index)
+    ends = np.frombuffer(index, "<i4", count, _HEADER.size).cumsum().tolist()
+    last_of_documents = set(np.frombuffer(index, "<i8", marks, _HEADER.size + 12 * count).tolist())
+    whole = np.frombuffer(tokens, _TYPES[code])
+    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False), 1):
+        yield whole[start:end], number in last_of_documents
 
 
 class IndexedTokens:

@@ -59,6 +59,7 @@ class Row:
     origin: str
     columns: Columns
     continued: bool = False  # a piece of a long text, whose rest is in the next row
+    continues: bool = False  # and one whose beginning is in the row before
     note_to: Callable[["Row", str], None] = lambda *_: None
 
     def error(self, problem: str) -> Failure:

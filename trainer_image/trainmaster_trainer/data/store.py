@@ -49,6 +49,26 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
         (folder / "answers").write_text(json.dumps(answers))
 
 
+def join_stores(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
+    """Writes what `write_store` would have, had it been given the groups of all the parts."""
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        last, groups, answers = {"ends": 0, "groups": 0}, 0, dict[int, list[str]]()
+        for name in last:
+            files[name].write(np.zeros(1, FILES[name]).tobytes())
+        for part in parts:
+            answers |= {groups + int(number): each for number, each in json.loads(part.get("answers", "{}")).items()}
+            groups += len(part["groups"]) // 8 - 1
+            for name in FILES.keys() - last.keys():
+                files[name].write(part[name])
+            for name in last:
+                ends = np.frombuffer(part[name], FILES[name]) + last[name]
+                files[name].write(ends[1:].tobytes())
+                last[name] = int(ends[-1])
+    if answers:
+        (folder / "answers").write_text(json.dumps(answers))
+
+
 class StoredExamples:
     def __init__(self, folder: Path) -> None:
         self._tokens, self._trained, self._ends, self._labels, self._groups = (

@@ -33,6 +33,13 @@ class Tally(Record):
             names = (name for name in row.columns.seen if name not in row.columns.used)
             self.unused_columns = [name[:100].encode(errors="replace").decode() for name in names][:_MOST_NAMES]
 
+    def add(self, later: "Tally") -> None:
+        self.kept, self.truncated = self.kept + later.kept, self.truncated + later.truncated
+        for own, theirs in ((self.drops, later.drops), (self.notes, later.notes)):
+            for text, each in theirs.items():
+                if text in own or len(own) < _MOST_NAMES:
+                    own.setdefault(text, Occurrences(first=each.first)).count += each.count
+
     def drop(self, row: Row, reason: str) -> None:
         self.drops.setdefault(reason, Occurrences(first=row.origin)).count += 1
 

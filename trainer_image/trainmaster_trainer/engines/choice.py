@@ -11,15 +11,19 @@ from trainmaster_trainer.engines.fsdp2.engine import Fsdp2Engine
 from trainmaster_trainer.runtime.world import World
 
 
-def engine_for(plan: Plan, world: World) -> Callable[[EngineInputs], Engine]:
-    if plan.engine == "fsdp2":
-        return Fsdp2Engine
-    if importlib.util.find_spec("megatron") is None:
+def check_installed(plan: Plan) -> None:
+    if plan.engine == "megatron" and importlib.util.find_spec("megatron") is None:
         raise Failure(
             Reason.INVALID_SPEC,
             "spec.parallelism.engine: megatron-core is not installed. "
             "Install Trainmaster's megatron extra, or use fsdp2.",
         )
+
+
+def engine_for(plan: Plan, world: World) -> Callable[[EngineInputs], Engine]:
+    if plan.engine == "fsdp2":
+        return Fsdp2Engine
+    check_installed(plan)
     # It warns of each optional library that is missing, and of its own use of torch.
     warnings.filterwarnings("ignore", module="megatron")
     from trainmaster_trainer.engines.megatron.engine import MegatronEngine, check_available

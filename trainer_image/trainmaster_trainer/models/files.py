@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import json
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from trainmaster.api.locations import Location
@@ -14,13 +15,16 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.storage.hub import hub_errors
 from trainmaster_trainer.storage.layout import without_outputs
 from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.model_cache import CachedFiles, cache_root
 from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 # Never read here, but an export needs them to be loaded, or passed on, as its source is.
 FOR_SERVING = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py", "LICENSE*", "NOTICE*")
+_DESCRIPTION = [*(f"*{suffix}" for suffix in _SMALL_SUFFIXES), *FOR_SERVING]
 _SAMPLE_BYTES = 4 << 20
+_FETCHING_WEIGHTS = threading.Lock()  # one thread fetches them ahead of the one that loads them
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,14 @@ class ModelFiles:
         with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
             for name in ("config.json", "adapter_config.json"):
                 with contextlib.suppress(RemoteEntryNotFoundError):
-                    path = hf_hub_download(self._repository, name, revision=self.revision)
-                    break
-            else:
-                path = hf_hub_download(self._repository, "tokenizer_config.json", revision=self.revision)
-        return replace(self, revision=Path(path).parent.name)
+                    return replace(self, revision=self._commit_of(self._repository, name))
+            return replace(self, revision=self._commit_of(self._repository, "tokenizer_config.json"))
+
+    def _commit_of(self, repository: str, name: str) -> str | None:
+        """The hub is always asked, with the job's own token, so a model cache opens no gated model to anyone."""
+        if cache_root():
+            return get_hf_file_metadata(hf_hub_url(repository, name, revision=self.revision)).commit_hash
+        return Path(hf_hub_download(repository, name, revision=self.revision)).parent.name
 
     def identity(self) -> str:
         """Changes when the contents do. Of weights, which can be hundreds of gigabytes, it reads only samples."""
@@ -71,26 +78,62 @@ class ModelFiles:
 
     def fetch_description(self) -> Path:
         """A local folder with everything but the weights."""
-        return self._fetch([f"*{suffix}" for suffix in _SMALL_SUFFIXES] + list(FOR_SERVING))
+        return self._fetch(_DESCRIPTION)
 
     def fetch_weights(self, single: str = _SINGLE) -> list[Path]:
+        names = self._weight_names(single)
+        with _FETCHING_WEIGHTS:
+            folder = self._fetch(names)
+        for name in (name for name in names if not (folder / name).exists()):
+            raise self._lacks(name)
+        return [folder / name for name in names]
+
+    def check_weights(self) -> None:
+        """That they are there and may be read, without fetching them."""
+        for name in self._weight_names(_SINGLE):
+            if not self._repository:
+                if not (self._folder / name).exists():
+                    raise self._lacks(name)
+                continue
+            with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
+                try:
+                    get_hf_file_metadata(hf_hub_url(self._repository, name, revision=self.revision))
+                except RemoteEntryNotFoundError as error:
+                    raise self._lacks(name) from error
+
+    def fill_cache(self) -> None:
+        for patterns in (_DESCRIPTION, self._weight_names(_SINGLE)):
+            if (files := self._cached(patterns)) and not files.is_whole():
+                with hub_errors(self.field, files.repository, Reason.MODEL_NOT_FOUND):
+                    files.fill()
+
+    def _cached(self, patterns: list[str]) -> CachedFiles | None:
+        root = cache_root()
+        return (
+            CachedFiles(root, self._repository, self.revision, patterns)
+            if root and self._repository and self.revision
+            else None
+        )
+
+    def _lacks(self, name: str) -> Failure:
+        return Failure(
+            Reason.MODEL_NOT_FOUND,
+            f"{self.field}: {self.location} has no {name}. Only safetensors weights are read; "
+            "transformers' save_pretrained writes them.",
+        )
+
+    def _weight_names(self, single: str) -> list[str]:
         index = self.fetch_description() / _INDEX
         try:
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [single]
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [single]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Failure(Reason.UNSUPPORTED_MODEL, f"{self.field}: {_INDEX} is damaged. Copy it again.") from error
-        folder = self._fetch(names)
-        if missing := [name for name in names if not (folder / name).exists()]:
-            raise Failure(
-                Reason.MODEL_NOT_FOUND,
-                f"{self.field}: {self.location} has no {missing[0]}. Only safetensors weights are read; "
-                "transformers' save_pretrained writes them.",
-            )
-        return [folder / name for name in names]
 
     def _fetch(self, patterns: list[str]) -> Path:
         if not self._repository:
             return self._folder.fetch(patterns)
+        if (files := self._cached(patterns)) and files.is_whole():
+            return files.folder.fetch()
         with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
             return Path(
                 snapshot_download(

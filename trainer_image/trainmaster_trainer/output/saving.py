@@ -54,7 +54,7 @@ class Saver:
     @contextlib.contextmanager
     def _pausing(self) -> Iterator[None]:
         started = time.perf_counter()
-        with liveness.doing("slow"):
+        with liveness.doing("slow"), self._reporter.timing("Saving"):
             yield
         self._paused += time.perf_counter() - started
 

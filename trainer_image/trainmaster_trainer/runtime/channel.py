@@ -9,13 +9,28 @@ from contextlib import contextmanager
 from typing import Literal
 
 from trainmaster.api.base import Record
-from trainmaster.api.report import MAX_MESSAGE_LENGTH, Outcome, Report, Stage
+from trainmaster.api.report import MAX_MESSAGE_LENGTH, CostStage, Outcome, Report, Stage
 from trainmaster_trainer.runtime.redaction import redact
 
 CHANNEL_VARIABLE = "TRAINMASTER_CHANNEL"  # a path, which gets through a wrapper such as nsys
 OPTIONS_VARIABLE = "TRAINMASTER_LAUNCH_OPTIONS"  # a spare rank has none, and reads them from its standard input
 SCRATCH_VARIABLE = "TRAINMASTER_SCRATCH"
 _MAX_WARNINGS = 8
+
+_COST_STAGES: dict[str, CostStage] = {
+    "Connecting": "starting",
+    "Downloading": "loading",
+    "PreparingData": "loading",
+    "LoadingModel": "loading",
+    "Compiling": "compiling",
+    "Training": "training",
+    "Redoing": "redone",
+    "Validating": "evaluating",
+    "Evaluating": "evaluating",
+    "Saving": "saving",
+    "Exporting": "saving",
+    "Publishing": "saving",
+}
 
 Activity = Literal["stepping", "slow", "waiting"]
 
@@ -55,25 +70,36 @@ class Reporter:
 
     def seconds(self) -> dict[str, float]:
         """So far, in each stage and each activity that is timed apart."""
-        now = time.monotonic()
-        self._seconds[self._doing] += now - self._since
-        self._since = now
-        return {name: round(value, 2) for name, value in self._seconds.items()}
+        with self._lock:  # the thread that saves may send a warning
+            now = time.monotonic()
+            self._seconds[self._doing] += now - self._since
+            self._since = now
+            return {name: round(value, 2) for name, value in self._seconds.items()}
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         self.seconds()
         stage, self._doing = self._doing, activity
-        yield
-        self.seconds()
-        self._doing = stage
+        try:
+            yield
+        finally:
+            self.seconds()
+            self._doing = stage
 
     def _write(self, update: Update) -> None:
         with self._lock:
             print(update.model_dump_json(exclude_none=True), file=self._pipe, flush=True)
 
     def send(self, outcome: Outcome | None = None) -> None:
+        spent: dict[str, float] = defaultdict(float)
+        for activity, value in self.seconds().items():
+            spent[_COST_STAGES[activity]] += value
+        self.report.stage_seconds, self.report.cost_stage = dict(spent), _COST_STAGES[self._doing]
         self._write(Update(report=self.report, outcome=outcome))
+
+    def note_rows(self, count: int) -> None:
+        self.report.rows_read = (self.report.rows_read or 0) + count
+        self.send()
 
     def heartbeat(self, heartbeat: Heartbeat) -> None:
         self._write(Update(heartbeat=heartbeat))

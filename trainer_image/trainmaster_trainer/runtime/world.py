@@ -31,6 +31,7 @@ class World:
     def __init__(self, resources: Resources) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.node, self.nodes = self.rank // resources.ranks_per_node, self.size // resources.ranks_per_node
         self.device = self._claim_device(resources)
         # Peers may still be waiting for a node or an image; runPolicy.startTimeout bounds that.
         store = dist.TCPStore(
@@ -77,14 +78,23 @@ class World:
         neighbours = self.gather(machine).count(machine)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         share = cores // neighbours
+        self.node_cores = max(1, cores * resources.ranks_per_node // neighbours)
         if resources.cpu is not None:
             share = min(share, math.ceil(amount(resources.cpu)) // resources.ranks_per_node)
+            self.node_cores = max(1, min(self.node_cores, math.ceil(amount(resources.cpu))))
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, share))
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def gather_on_leader(self, value: Any) -> list[Any]:
+        """Empty on the other ranks."""
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        with liveness.doing("waiting"):
+            dist.gather_object(value, values or None, group=self.control)
         return values
 
     def any(self, *flags: bool) -> list[bool]:

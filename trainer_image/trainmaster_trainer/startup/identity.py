@@ -39,6 +39,9 @@ class Identity:
         if self.earlier_adapter and (self.earlier_adapter.fetch_description() / "adapter_config.json").exists():
             self.earlier_adapter.fetch_weights("adapter_model.safetensors")
 
+    def with_weights(self, spec: Spec) -> list[ModelFiles]:
+        return [files for files in (self.second, self.model if spec.model.pretrained else None) if files]
+
     def describe(self, spec: Spec) -> ModelDescription:
         folder = self.model.fetch_description() if self.model else None
         return describe_model(spec, folder, self.tokenizer, self.chat_template)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainmaster.api.inputs import DataSource
@@ -15,10 +16,10 @@ from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
 from trainmaster_trainer.data.sources import Source, find_source
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.output.cache import cached
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.runtime.world import World
+from trainmaster_trainer.startup.tokenizing import tokenized
 from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.pretraining import Pretraining
 from trainmaster_trainer.training.corpus import Corpus
@@ -79,12 +80,13 @@ def load_corpus(
     recipe: object,
     output: OutputFolder,
     world: World,
+    note_rows: Callable[[int], None],
 ) -> tuple[Corpus, ModelDescription]:
     """`recipe` is all else that decides how rows become tokens. The model comes back as the data needs it."""
     datasets: dict[str, list[Dataset]] = {"train": [], "validation": [], "test": []}
     counts, warnings, keys = dict[str, RowCounts](), [], [_cache_key(item, recipe) for item in inputs]
     for item, key in zip(inputs, keys, strict=True):
-        dataset, tally = _load_input(item, task, key, output, world)
+        dataset, tally = _load_input(item, task, key, output, world, note_rows)
         datasets[item.role].append(dataset)
         total = counts.get(item.role, RowCounts()).model_dump()
         counts[item.role] = RowCounts(**{name: total[name] + getattr(tally.counts, name) for name in total})
@@ -157,10 +159,10 @@ def _cache_key(item: Input, recipe: object) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
-def _load_input(item: Input, task: Task, key: str, output: OutputFolder, world: World) -> tuple[Dataset, Tally]:
-    folder, record = world.on_leader(
-        lambda: cached(output, key, lambda folder: task.prepare(item.entry, item.source, folder).to_json())
-    )
+def _load_input(
+    item: Input, task: Task, key: str, output: OutputFolder, world: World, note_rows: Callable[[int], None]
+) -> tuple[Dataset, Tally]:
+    folder, record = tokenized(task, item.entry, item.source, key, output, world, note_rows)
     tally = Tally.model_validate(record)
     if not tally.kept:
         problem = (

@@ -42,9 +42,14 @@ def main() -> None:
     start_heartbeats(reporter.heartbeat)
     try:
         # Imported here, so that a broken image gets a named failure too.
-        from trainmaster_trainer.startup.launch import launch
+        if assignment.preparation:
+            from trainmaster_trainer.startup.preparing import prepare
 
-        outcome = launch(assignment, options, reporter)
+            outcome = prepare(assignment, assignment.preparation, reporter)
+        else:
+            from trainmaster_trainer.startup.launch import launch
+
+            outcome = launch(assignment, options, reporter)
     except BaseException as error:
         if not isinstance(error, Failure):
             traceback.print_exc()

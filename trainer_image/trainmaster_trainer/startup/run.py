@@ -79,7 +79,9 @@ class Run:
         self.world.on_leader(lambda: finish_switches(output, self.reporter.warn))
         self.reporter.enter("PreparingData")
         recipe = identity.recipe(spec, self.model)
-        corpus, model = load_corpus(spec, self.task, self.model, identity.inputs, recipe, output, self.world)
+        corpus, model = load_corpus(
+            spec, self.task, self.model, identity.inputs, recipe, output, self.world, self.reporter.note_rows
+        )
         adapter = self.adapter if model is self.model else identity.adapter(spec, model)
         return replace(self, model=model, adapter=adapter)._train(corpus, output, lock, profiler)
 
@@ -196,6 +198,7 @@ class Run:
             world=world,
             reporter=reporter,
             state=state,
+            reached_before=state.step + lost,
         )
 
     def _already_finished(self, results: Results, corpus: Corpus) -> Outcome | None:

@@ -9,8 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from trainmaster.api.base import describe_errors
+from trainmaster.api.placement import Resources
 from trainmaster.api.reasons import Failure, Reason, Retry
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, REPORT_PORT, Assignment, Outcome
+from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, OLDER_IMAGE, REPORT_PORT, Assignment, Outcome
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.runtime.failures import name_failure
@@ -24,6 +25,8 @@ from trainmaster_trainer.supervisor.server import serve
 
 def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
     nsys = None
+    if assignment.preparation:  # one process does it, whatever the job's size
+        spec = spec.model_copy(update={"resources": Resources(), "profiling": None})
     if number == 0 and spec.profiling and spec.profiling.tool == "nsys":
         from trainmaster_trainer.supervisor.nsys import Nsys  # it needs the storage libraries
 
@@ -38,6 +41,8 @@ def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
     outcome = node.run()
     if nsys:
         nsys.publish()
+    if assignment.preparation and not assignment.preparation.output:
+        return outcome
     if number == 0:
         write_failure_page(spec.output.location, assignment, outcome)
     if outcome.cause.retry is Retry.COUNTED:
@@ -51,9 +56,7 @@ def _run() -> Outcome:
         spec = Spec.model_validate(assignment.spec)
     except ValidationError as error:
         problems = "; ".join(describe_errors(error, "spec"))
-        return Outcome.of(
-            Reason.INVALID_SPEC, f"This trainer image is older than the operator; use the matching one. {problems}"
-        )
+        return Outcome.of(Reason.INVALID_SPEC, f"{OLDER_IMAGE}; use the matching one. {problems}")
     with tempfile.TemporaryDirectory(prefix="trainmaster-", ignore_cleanup_errors=True) as scratch:
         os.environ[SCRATCH_VARIABLE] = scratch
         try:
@@ -76,7 +79,7 @@ def main() -> None:
         log(f"{outcome.reason}: {outcome.message}\n")
     stream().drain()
     # Kubernetes would take an early stop with exit code 0 for a success.
-    sys.exit(0 if outcome.cause is Reason.COMPLETED else 1)
+    sys.exit(0 if outcome.cause.is_success else 1)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Literal
@@ -44,6 +45,7 @@ class Node:
         self._spares: dict[int, Rank] = {}
         self._stop_by: float | None = None
         self._peer_has_quit = False
+        self._began, self._spent = time.monotonic(), Counter[str]()  # by the ranks before these
         self._reset()
 
     def _reset(self) -> None:
@@ -59,7 +61,15 @@ class Node:
 
     def report(self) -> Report:
         own = self._ranks[0].report if self._ranks else Report()
-        return own.model_copy(update={"restarts": self._options.restarts, "last_restart": self._last_restart})
+        spent = dict(self._spent + Counter(own.stage_seconds)) | {"starting": 0}
+        # All that no rank accounts for went into getting ranks started.
+        elapsed = self._ranks[0].reported_at - self._began if self._ranks else 0
+        rounded = {
+            stage: round(value, 1)
+            for stage, value in (spent | {"starting": max(0, elapsed - sum(spent.values()))}).items()
+        }
+        restarts = {"restarts": self._options.restarts, "last_restart": self._last_restart}
+        return own.model_copy(update=restarts | {"stage_seconds": rounded})
 
     def run(self) -> Outcome:
         while True:
@@ -74,6 +84,13 @@ class Node:
                 return cause.model_copy(update={"report": self.report()})
             self._options, self._last_restart = options, f"{cause.reason}: {cause.message}"[:300]
             log(f"{cause.reason}: {cause.message}\nStarting the ranks again.\n")
+            self._note_spent(self._ranks[0])
+
+    def _note_spent(self, rank: Rank) -> None:
+        """A stall, for one, lies after the rank's last report."""
+        spent, rank.report.stage_seconds = Counter(rank.report.stage_seconds), None
+        spent.update({rank.report.cost_stage or "starting": round(time.monotonic() - rank.reported_at)})
+        self._spent += spent
 
     def _start(self, local: int) -> Rank:
         if (spare := self._spares.pop(local, None)) and spare.begin(self._options):
@@ -82,7 +99,7 @@ class Node:
         return Rank(self._spec.resources, self._number, local, self._events.put, self._options, wrapper=wrapper)
 
     def _may_go_on(self) -> bool:
-        finished = root_cause(self._outcomes).cause is Reason.COMPLETED
+        finished = root_cause(self._outcomes).cause.is_success
         return self.link.is_complete and not (finished or self._stop_by or self._peer_has_quit)
 
     def _decide(self) -> LaunchOptions | None:

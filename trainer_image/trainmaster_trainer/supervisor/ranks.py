@@ -52,7 +52,7 @@ class Rank:
         self.number = node * resources.ranks_per_node + local_rank
         self.report = Report()
         self.activity: Activity = "slow"
-        self.seen_at = self.moved_at = time.monotonic()
+        self.seen_at = self.moved_at = self.reported_at = time.monotonic()
         self.said: Outcome | None = None
         self._own_pid: int | None = None  # not the process's, if that is a wrapper
         self._signalled = False
@@ -110,6 +110,7 @@ class Rank:
                 except ValidationError:
                     continue  # the rank was killed in mid-line
                 self.report, self.said = update.report or self.report, update.outcome or self.said
+                self.reported_at = time.monotonic() if update.report else self.reported_at
                 if heartbeat := update.heartbeat:
                     self.seen_at = time.monotonic()
                     self.moved_at = self.seen_at if heartbeat.moved else self.moved_at

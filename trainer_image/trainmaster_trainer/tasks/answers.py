@@ -37,6 +37,7 @@ class AnswerTokenizer:
 
     def tokenize(self, rows: Iterable[tuple[Row, Sequence[Answer]]]) -> Iterator[tuple[Row, list[list[Tokenized]]]]:
         """For each row, the sequences of each of its answers."""
+        self._chats.forget()
         for chunk in in_chunks(rows, lambda item: sum(answer.length for answer in item[1])):
             answers = [(row, answer) for row, answers in chunk for answer in answers]
             texts = [self._clipped(row, each) for row, each in answers if isinstance(each, Completion)]

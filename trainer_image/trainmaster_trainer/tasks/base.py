@@ -1,21 +1,36 @@
 """What a task must provide."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
 from trainmaster_trainer.data.examples import Dataset
+from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
+from trainmaster_trainer.data.store import join_stores
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
 
 
 class Task(ABC):
     formats: list[str]  # of the sources opened so far
+    reads_token_files = False
+
+    @abstractmethod
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]: ...
+
+    def settled(self, entry: DataSource, first: Row) -> DataSource:
+        """With what the first row decides for all the others."""
+        return entry
 
     @abstractmethod
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
-        """Does the slow work for one source, once, on one rank, and leaves the result in the folder."""
+        """Does the slow work for a source or a block of its rows, and leaves the result in the folder."""
+
+    def join(self, parts: Iterable[dict[str, bytes]], folder: Path) -> None:
+        """Makes one result from the files that `prepare` left for each block."""
+        join_stores(folder, parts)
 
     @abstractmethod
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:

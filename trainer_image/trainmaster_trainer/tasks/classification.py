@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.labels import MAX_LABELS, choose_classes, read_label
+
+_TOO_MANY = f"there are over {MAX_LABELS:,} different labels. Is that the right column?"
 
 
 def texts_of(row: Row) -> list[str]:
@@ -63,17 +65,20 @@ class Classification(Task):
                 Reason.UNSUPPORTED_MODEL, "spec.model.source: its classifier has no plain linear head. Use another."
             )
 
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
+        return source.rows([("text", "label")])
+
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         tally, origins, numbers = Tally(), dict[str, str](), dict[str, int]()
 
         def groups() -> Iterator[list[Tokenized]]:
-            for row in tally.watch(source.rows([("text", "label")])):
+            for row in tally.watch(self.rows(entry, source)):
                 if not (label := read_label(row)):
                     tally.drop(row, "the label is empty")
                 elif encoded := self._encode(row, tally):
                     origins.setdefault(label, row.origin)
                     if len(origins) > MAX_LABELS:
-                        raise row.error(f"there are over {MAX_LABELS:,} different labels. Is that the right column?")
+                        raise row.error(_TOO_MANY)
                     tokens, tally.kept = encoded["input_ids"], tally.kept + 1
                     check_vocabulary(row, tokens, self._model.text_config.vocab_size)
                     types = encoded.get("token_type_ids", [0] * len(tokens))
@@ -82,6 +87,21 @@ class Classification(Task):
         write_store(folder, groups())
         (folder / "names").write_text(json.dumps(origins))
         return tally
+
+    def join(self, parts: Iterable[dict[str, bytes]], folder: Path) -> None:
+        origins, numbers = dict[str, str](), dict[str, int]()
+
+        def renumbered() -> Iterator[dict[str, bytes]]:
+            for part in parts:
+                for label, origin in (own := json.loads(part["names"])).items():
+                    origins.setdefault(label, origin)
+                    if numbers.setdefault(label, len(numbers)) == MAX_LABELS:
+                        raise Failure(Reason.BAD_DATA, f"{origin}: {_TOO_MANY}")
+                table = np.array([numbers[label] for label in own], np.int32)
+                yield part | {"labels": table[np.frombuffer(part["labels"], np.int32)].tobytes()}
+
+        super().join(renumbered(), folder)
+        (folder / "names").write_text(json.dumps(origins))
 
     def _encode(self, row: Row, tally: Tally) -> Any:
         texts = [clipped(self._tokenizer, row, text, self._limit.length) for text in texts_of(row)]

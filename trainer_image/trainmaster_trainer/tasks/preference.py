@@ -16,8 +16,14 @@ from trainmaster_trainer.tasks.sft import FineTuning
 
 
 class PreferencePairs(FineTuning):
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
+        return source.rows(SHAPES)
+
+    def settled(self, entry: DataSource, first: Row) -> DataSource:
+        return entry
+
     def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
-        for row in tally.watch(source.rows(SHAPES)):
+        for row in tally.watch(self.rows(entry, source)):
             if not (pair := read_pair(row)):
                 tally.drop(row, "a side of the pair is empty")
             elif pair[0] == pair[1]:

@@ -1,7 +1,7 @@
 """Pre-training: documents end to end, cut into sequences of one length."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.examples import Dataset, Example, Group, GroupSize, Size, Tokens
 from trainmaster_trainer.data.files.plain_text import read_pieces
-from trainmaster_trainer.data.indexed import IndexedTokens, write_indexed
+from trainmaster_trainer.data.indexed import IndexedTokens, sequences_in, write_indexed
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tally import Tally
@@ -35,26 +35,25 @@ def _pieces(row: Row) -> Iterator[tuple[Row, str]]:
         return
     for piece, continued in read_pieces(io.StringIO(text)):
         yield replace(row, continued=continued), piece
+        row = replace(row, continues=True)
 
 
 def tokenize_documents(
-    tokenizer: Any, source: Source, vocabulary: int, tally: Tally
+    tokenizer: Any, rows: Iterable[Row], vocabulary: int, tally: Tally
 ) -> Iterator[tuple[list[int], bool]]:
     """Sequences, each with whether it ends a document. A document has BOS and EOS if the model uses them."""
     opening = opening_tokens(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    texts = (piece for row in tally.watch(source.rows([("text",)], whole_texts=True)) for piece in _pieces(row))
-    begins = True
+    texts = (piece for row in tally.watch(rows) for piece in _pieces(row))
     for chunk in in_chunks(texts, lambda item: len(item[1])):
         for (row, text), tokens in zip(chunk, encode(tokenizer, [text for _, text in chunk]), strict=True):
-            if begins and not row.continued and not text.strip():
+            if not (row.continues or row.continued) and not text.strip():
                 tally.drop(row, "the text is empty")
                 continue
-            tokens = (opening if begins else []) + tokens + ([] if row.continued else closing)
+            tokens = ([] if row.continues else opening) + tokens + ([] if row.continued else closing)
             check_vocabulary(row, tokens, vocabulary)
-            begins = not row.continued
-            tally.kept += begins
-            yield tokens, begins
+            tally.kept += not row.continued
+            yield tokens, not row.continued
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,8 @@ class MockTokens:
 
 
 class Pretraining(Task):
+    reads_token_files = True
+
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         self.formats = ["text"]
         self._spec = spec
@@ -93,11 +94,18 @@ class Pretraining(Task):
         self._vocabulary = model.text_config.vocab_size
         self._pieces = WordPieces.of(model.tokenizer, self._vocabulary, spec.data.mock) if model.is_encoder else None
 
-    def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
         if entry.format not in (None, "text", "tokens"):
             raise Failure(
                 Reason.INVALID_SPEC, f"spec.data.format: pre-training reads text or tokens, not {entry.format}."
             )
+        return source.rows([("text",)], whole_texts=True)
+
+    def join(self, parts: Iterable[dict[str, bytes]], folder: Path) -> None:
+        sequences = (each for part in parts for each in sequences_in(part["text.bin"], part["text.idx"]))
+        write_indexed(folder / "text", sequences, self._vocabulary)
+
+    def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         if isinstance(source, TokenSource):
             tokens = self._tokens(entry, source, folder)
             # A wrong tokenizer shows at once. Every sequence is checked again when it is read.
@@ -106,7 +114,9 @@ class Pretraining(Task):
                 tokens.read(int(start), count)
             return Tally(kept=tokens.documents)
         tally = Tally()
-        documents = tokenize_documents(self._model.require_tokenizer(), source, self._vocabulary, tally)
+        documents = tokenize_documents(
+            self._model.require_tokenizer(), self.rows(entry, source), self._vocabulary, tally
+        )
         write_indexed(folder / "text", documents, self._vocabulary)
         return tally
 

@@ -31,9 +31,12 @@ class PromptTasks(Task):
         self._limit = LengthLimit(model.sequence_length, spec.data.overlong)
         self._eos = tokenizer.eos_token_id
 
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
+        return source.rows([filler.template.fields for filler in self._fillers.values()])
+
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         tally = Tally()
-        rows = tally.watch(source.rows([filler.template.fields for filler in self._fillers.values()]))
+        rows = tally.watch(self.rows(entry, source))
         write_store(folder, ([example] for row in rows for example in self._tokenized(row, tally)))
         return tally
 

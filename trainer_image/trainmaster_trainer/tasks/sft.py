@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the loss is on the answers only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +31,12 @@ class FineTuning(Task):
         self.formats = []
         self._limit, self._answers = LengthLimit(model.sequence_length, spec.data.overlong), AnswerTokenizer(model)
 
+    def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
+        return source.rows(shapes_of(entry.format))
+
+    def settled(self, entry: DataSource, first: Row) -> DataSource:
+        return entry.model_copy(update={"format": entry.format or tell_format(first)})
+
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         tally, formats = Tally(), set[str]()
 
@@ -50,13 +56,24 @@ class FineTuning(Task):
         (folder / "formats").write_text(" ".join(sorted(formats)))
         return tally
 
+    def join(self, parts: Iterable[dict[str, bytes]], folder: Path) -> None:
+        formats = set[bytes]()
+
+        def noted() -> Iterator[dict[str, bytes]]:
+            for part in parts:
+                formats.update(part["formats"].split())
+                yield part
+
+        super().join(noted(), folder)
+        (folder / "formats").write_bytes(b" ".join(sorted(formats)))
+
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:
         self.formats += (folder / "formats").read_text().split()
         return StoredExamples(folder)
 
     def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
         row_format = entry.format
-        for row in tally.watch(source.rows(shapes_of(row_format))):
+        for row in tally.watch(self.rows(entry, source)):
             row_format = row_format or tell_format(row)
             if is_marked_bad(row, row_format):
                 tally.drop(row, "the label is false")

@@ -31,7 +31,9 @@ def tokenize(
 
     def sequences() -> Iterator[tuple[list[int], bool]]:
         for source in sources:
-            yield from tokenize_documents(tokenizer, source, len(tokenizer), Tally())
+            yield from tokenize_documents(
+                tokenizer, source.rows([("text",)], whole_texts=True), len(tokenizer), Tally()
+            )
 
     target = files[0].parent
     with tempfile.TemporaryDirectory(dir=target.staging() if target.is_local else None, prefix=".") as folder:

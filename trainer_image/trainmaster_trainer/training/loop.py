@@ -50,6 +50,7 @@ class Loop:
     world: World
     reporter: Reporter
     state: LoopState
+    reached_before: int  # the last step that an earlier launch of this job finished
     _steps_taken: int = 0
 
     def run(self) -> Outcome:
@@ -116,7 +117,9 @@ class Loop:
 
     def _train(self, step: int, rank_batch: RankBatch, started: float) -> None:
         state, rate, waited = self.state, self.schedule.rate(step), time.perf_counter() - started
-        result = self.engine.step(rank_batch, rate, derive_seed(self.spec.training.seed, "step", step))
+        activity = "Redoing" if step <= self.reached_before else "Training"
+        with self.reporter.timing("Compiling" if self.compile_cache and not self._steps_taken else activity):
+            result = self.engine.step(rank_batch, rate, derive_seed(self.spec.training.seed, "step", step))
         self._require_finite(
             f"At step {step} the loss is {result.loss} and the gradient's norm", result.loss + result.grad_norm
         )

@@ -36,6 +36,11 @@ class ChatTokenizer:
         self._stops = functools.cache(lambda template, parts: Stops(self._own_stops))
         self._verdicts: dict[object, tuple[int, str] | TemplateRefusal | None] = {}
 
+    def forget(self) -> None:
+        """What earlier chats have taught, so that a block of rows gives the same tokens whoever takes it."""
+        self._stops.cache_clear()
+        self._verdicts.clear()
+
     def _renderer(self, chat: Conversation, form: Form) -> Renderer:
         template = template_text(self._tokenizer, bool(chat.tools))
         variables = self._specials | self._model.template_options | chat.options

@@ -66,8 +66,8 @@ class FileSource:
                 with file.open() as stored:
                     content = decompressed(file, stored)
                     if kind == "text" and whole_texts:
-                        for piece, continued in read_pieces(self._decoded(content)):
-                            yield Row({columns.theirs("text"): piece}, file.location, columns, continued)
+                        for number, (piece, continued) in enumerate(read_pieces(self._decoded(content))):
+                            yield Row({columns.theirs("text"): piece}, file.location, columns, continued, number > 0)
                         continue
                     for place, values in self._read(kind, content, file.location, is_header):
                         yield Row(values, f"{file.location}, {place}", columns)

@@ -22,6 +22,7 @@ _STAGES = {
     "Exporting": "Exporting",
     "Publishing": "Publishing",
 }
+_OF_THE_LOOP = ("Training", "Compiling", "Redoing", "Saving")
 
 
 def validation_metrics(line: Json) -> Json:
@@ -88,6 +89,6 @@ class RunFacts:
         for launch in self.launches:
             totals.update(launch["seconds"])
         kept = sum(line["seconds"] for line in self.steps)
-        rest = {"Saving, and steps done again": totals["Training"] - kept}
+        rest = {"Saving, and steps done again": sum(totals[name] for name in _OF_THE_LOOP) - kept}
         found = {"Training steps": kept} | rest | {label: totals[stage] for stage, label in _STAGES.items()}
         return {label: value for label, value in found.items() if value >= 0.05}

@@ -1,0 +1,132 @@
+"""Decides whether a pod without GPUs runs first, and how much it can do."""
+
+import hashlib
+import json
+from datetime import datetime
+
+from trainmaster.api.base import Json
+from trainmaster.api.job import TrainingJob
+from trainmaster.api.locations import Location
+from trainmaster.api.reasons import Reason
+from trainmaster.api.report import OLDER_IMAGE, Outcome, Plan, Reach
+from trainmaster.api.spec import Spec
+from trainmaster.api.status import Attempt, Preparation, Status
+from trainmaster.reconcile.model import Cluster
+from trainmaster.rendering.names import child_name
+from trainmaster.rendering.pod import TrainerImage, pod_template
+from trainmaster.rendering.volumes import tied_to_a_node, volume_holding
+
+_INPUTS: Json = dict.fromkeys(
+    ("task", "model", "lora", "prompt_learning", "distillation", "data", "parallelism", "image"), True
+)
+_INPUTS |= {
+    "preference": {"loss", "reference"},
+    "resources": {"nodes", "gpu"},
+    "training": {
+        "sequence_length",
+        "global_batch_size",
+        "micro_batch_size",
+        "precision",
+        "activation_checkpointing",
+        "compile",
+        "share_prefixes",
+        "seed",
+    },
+    "checkpoints": {"enabled", "background"},
+    "output": {"location", "publish"},
+}
+
+
+def inputs_digest(spec: Spec) -> str:
+    inputs = spec.model_dump(mode="json", include=_INPUTS, exclude_defaults=True)
+    stated = {name: value for name, value in inputs.items() if value != {}}
+    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def is_done(spec: Spec, status: Status) -> bool:
+    done = status.preparation
+    return bool(done and done.reason == Reason.PREPARED and done.inputs_digest == inputs_digest(spec))
+
+
+def prepared_plan(spec: Spec, status: Status) -> Plan | None:
+    """Unless it chose another engine than the one whose checkpoints exist, which it may not have seen."""
+    plan = status.preparation.plan if status.preparation and is_done(spec, status) else None
+    return None if plan and status.checkpoints and status.plan and status.plan.engine != plan.engine else plan
+
+
+def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: datetime) -> Preparation | None:
+    """`trial` is enough to render the attempt that would train. Notes in status what is left out."""
+    mode, attempt, last = job.spec.run_policy.prepare, trial.attempts[-1], status.last_training
+    if is_done(job.spec, status):
+        return None
+    if last and last.started_at and last.spec_digest == attempt.spec_digest:
+        return None  # this very spec has been through a trainer's own checks
+    status.not_prepared = None
+    if mode == "never" or (mode == "auto" and not (attempt.gpus and cluster.ephemeral_pods)):
+        return None
+    reach: Reach | None = Reach()
+    if mode == "auto":
+        pod = pod_template(job, trial, TrainerImage(), cluster.namespace)["spec"]
+        reach, status.not_prepared = _safe_reach(job.spec, pod, cluster.namespace.access_modes)
+    if reach is None:
+        return None
+    number = status.preparation.number + 1 if status.preparation else 1
+    own = {"number": number, "name": child_name(job.metadata, -number), "launcher": "job", "nodes": 1, "gpus": 0}
+    return Preparation(
+        **attempt.model_dump() | own | {"admitted_at": now, "created_at": now},
+        after_attempt=last.number if last else 0,
+        inputs_digest=inputs_digest(job.spec),
+        reach=reach,
+    )
+
+
+def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tuple[Reach | None, str | None]:
+    (trainer, *others), tied = [*pod["containers"], *pod.get("initContainers", ())], tied_to_a_node(pod, modes)
+    skipped = "Nothing is checked before the GPUs are taken"
+    if "trainmaster" not in str([trainer["command"], trainer.get("args")]):
+        return None, f"{skipped}: podTemplate gives the trainer another command."
+    for other in others:
+        resources = other.get("resources", {})
+        asks_for_devices = resources.get("claims") or any("/" in name for name in resources.get("limits", {}))
+        if asks_for_devices or any(mount["name"] in tied for mount in other.get("volumeMounts", ())):
+            return None, f"{skipped}: container {other['name']} needs a device or a volume of the GPUs' node."
+
+    def obstacle(locations: list[Location]) -> str | None:
+        holders = (volume_holding(location, trainer["volumeMounts"]) for location in locations)
+        return next((f"{tied[name]}, which only one node can have" for name in holders if name in tied), None)
+
+    data = [Location.parse(entry.source) for entry in (*(spec.data.train or ()), *(spec.data.validation or ()))]
+    if why := obstacle([location for location in spec.inputs() if location not in data]):
+        return None, f"{skipped}: the model's files are on {why}."
+    if why := obstacle(data):
+        return Reach(
+            data=False, output=False
+        ), f"Only the model and its fit are checked before the GPUs are taken: the data is on {why}."
+    if why := obstacle([Location.parse(spec.output.location)]):
+        return Reach(
+            output=False
+        ), f"The output is not checked, and rows are tokenized again on the GPUs' nodes: it is on {why}."
+    return Reach(), None
+
+
+def follow_edit(spec: Spec, status: Status, attempt: Attempt) -> None:
+    """A preparation that is at work goes on through an edit that leaves its inputs alone."""
+    is_wanted = spec.run_policy.prepare != "never"
+    if (
+        isinstance(attempt, Preparation)
+        and attempt.started_at
+        and is_wanted
+        and attempt.inputs_digest == inputs_digest(spec)
+    ):
+        attempt.spec_digest = status.accepted_digest or attempt.spec_digest
+
+
+def judged(status: Status, preparation: Preparation, outcome: Outcome) -> Outcome:
+    """Its outcome as the job's. Only training can complete a job."""
+    if outcome.cause is Reason.INVALID_SPEC and outcome.message.startswith(OLDER_IMAGE):
+        status.not_prepared = "Nothing is checked before the GPUs are taken: the job's image is too old to prepare."
+        return Outcome.of(Reason.PREPARED, status.not_prepared)
+    if outcome.cause.is_success:
+        preparation.plan = outcome.report.plan if outcome.report else None
+        return Outcome.of(Reason.PREPARED, outcome.message)
+    return outcome
