@@ -28,14 +28,15 @@ def prepare(train):
     return partial(train, expect="Prepared", preparation=Reach())
 
 
-def cache_of(folder):
-    (entry,) = (folder / "cache").iterdir()
+def contents(entry):
     files = {file.name: file.read_bytes() for file in entry.iterdir()}
     return files | {"trainmaster.json": json.loads(files["trainmaster.json"])["result"]}
 
 
 def test_the_command_leaves_rows_that_training_does_not_tokenize_again(train, data, outputs, tmp_path):
-    (file := tmp_path / "job.yaml").write_text(json.dumps(manifest(**SHORT_RUN, **ON_GPUS)))
+    (file := tmp_path / "job.yaml").write_text(
+        json.dumps(manifest(**SHORT_RUN, **ON_GPUS, parallelism={"engine": "fsdp2"}))
+    )
     volumes = [f"--volume=data={data}", f"--volume=models={outputs}"]
     said = subprocess.run([TRAINMASTER, "prepare", file, *volumes], capture_output=True, text=True, check=True).stdout
     assert "rows are tokenized" in said
@@ -71,7 +72,8 @@ def test_many_processes_and_nodes_store_what_one_process_does(train, prepare, ch
         changes = merged(changes, {"data": {"train": [{"source": write_rows(tmp_path / "texts.jsonl", rows)}]}})
     alone = prepare(**changes)
     shared = train(ranks=2, hook=SMALL_BLOCKS, **merged(changes, {"training": {"maxSteps": 1}}))
-    assert cache_of(shared.folder) == cache_of(alone.folder)
+    (entry,) = (alone.folder / "cache").iterdir()
+    assert contents(shared.folder / "cache" / entry.name) == contents(entry)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

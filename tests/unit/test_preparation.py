@@ -40,13 +40,18 @@ def trainer_of(sim):
     return child_of(sim)["spec"]["template"]["spec"]["containers"][0]
 
 
+def cache_mount(trainer):
+    (mount,) = (each for each in trainer["volumeMounts"] if each["name"] == "model-cache")
+    return mount
+
+
 def prepared(sim):
     plan = sim.start().status.plan.model_copy(update={"host_memory": "77Gi", "variables": {"A": "1"}, "checked": True})
     return sim.end(0, reason="Prepared", code=0, report=Report(plan=plan)).settle()
 
 
 def test_a_small_pod_in_the_same_queue_goes_first_and_its_plan_sizes_the_training_pods():
-    sim = simulation(namespace={"site": Site(tolerations=[{"key": "sku"}]), "model_cache": "hub"})
+    sim = simulation({"hub": SHARED}, namespace={"site": Site(tolerations=[{"key": "sku"}]), "model_cache": "hub"})
     sim.job.metadata.labels = {"kueue.x-k8s.io/queue-name": "q", "kueue.x-k8s.io/max-exec-time-seconds": "9"}
     sim.start().report = Report(stage="PreparingData", rows_read=12_000)
     assert (sim.settle(500).state, sim.status.attempts) == (("Starting", "Preparing"), [])
@@ -56,10 +61,10 @@ def test_a_small_pod_in_the_same_queue_goes_first_and_its_plan_sizes_the_trainin
     assert [key for key in child["metadata"]["labels"] if "kueue" in key] == ["kueue.x-k8s.io/queue-name"]
     assert trainer["resources"] == {"requests": {"cpu": "250m", "memory": "1024Mi"}, "limits": {}}
     assert ("affinity" in (pod := child["spec"]["template"]["spec"]), pod["tolerations"][-1]) == (False, {"key": "sku"})
-    assert trainer["volumeMounts"][-1] == {
+    assert cache_mount(trainer) == {
         "name": "model-cache",
         "mountPath": "/model-cache",
-        "subPath": "default",
+        "subPath": "team",
         "readOnly": False,
     }
 
@@ -70,7 +75,7 @@ def test_a_small_pod_in_the_same_queue_goes_first_and_its_plan_sizes_the_trainin
         0,
         True,
     )
-    assert (trainer["resources"]["requests"]["memory"], trainer["volumeMounts"][-1]["readOnly"]) == ("78848Mi", True)
+    assert (trainer["resources"]["requests"]["memory"], cache_mount(trainer)["readOnly"]) == ("78848Mi", True)
     assert {"name": "A", "value": "1"} in trainer["env"]
 
 

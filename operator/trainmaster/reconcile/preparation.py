@@ -81,7 +81,8 @@ def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: 
 
 
 def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tuple[Reach | None, str | None]:
-    (trainer, *others), tied = [*pod["containers"], *pod.get("initContainers", ())], tied_to_a_node(pod, modes)
+    trainer, *others = pod["containers"] + pod.get("initContainers", [])
+    tied = tied_to_a_node(pod, modes)
     skipped = "Nothing is checked before the GPUs are taken"
     if "trainmaster" not in str([trainer["command"], trainer.get("args")]):
         return None, f"{skipped}: podTemplate gives the trainer another command."

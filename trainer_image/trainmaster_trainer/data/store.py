@@ -62,7 +62,7 @@ def join_stores(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
             for name in FILES.keys() - last.keys():
                 files[name].write(part[name])
             for name in last:
-                ends = np.frombuffer(part[name], FILES[name]) + last[name]
+                ends: np.ndarray = np.frombuffer(part[name], FILES[name]) + last[name]
                 files[name].write(ends[1:].tobytes())
                 last[name] = int(ends[-1])
     if answers:

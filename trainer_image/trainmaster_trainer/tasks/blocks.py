@@ -39,7 +39,7 @@ class Block:
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         self.columns = columns = Columns(self.entry.columns)
-        return (Row(values, origin, columns, *marks) for values, origin, *marks in self.plain_rows)
+        return (Row(values, origin, columns, cut, rest) for values, origin, cut, rest in self.plain_rows)
 
 
 @dataclass
