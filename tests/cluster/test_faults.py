@@ -81,6 +81,7 @@ def test_a_job_that_meets_every_fault_ends_with_an_unbroken_runs_weights(cluster
     torch.testing.assert_close(result.weights, unbroken.weights, atol=0, rtol=0)
 
 
+@pytest.mark.acceptance
 def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_curve(team, train, outputs):
     team.apply(endless_job(resources={"nodes": 2}, step_seconds=0.6))
     team.reach_step("demo", 1)
@@ -98,10 +99,12 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
     on_node = ["nsenter", "-t", kubelet.pid, "-m"]
     cluster.run(*on_node, "mount", "-n", "-t", "tmpfs", "-o", "size=8m,mode=777", "tmpfs", outputs)
     disk = Path(f"/proc/{kubelet.pid}/root{outputs}")
+    fill_disk = ["fill_disk_at", "engines.fsdp2.engine:Fsdp2Engine.save", 3, "/volumes/models/hog"]
     job = tiny_job(
         checkpoints={"everySteps": 1},
         podTemplate={"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}}},
-        env=with_faults({"1.0": [["fill_disk_at", "engines.fsdp2.engine:Fsdp2Engine.save", 3, "/volumes/models/hog"]]}),
+        # One thread, as in the run that it is compared with: the number of threads changes the rounding.
+        env=[*with_faults({"1.0": [fill_disk]}), {"name": "OMP_NUM_THREADS", "value": "1"}],
     )
     team.apply(job)
     assert team.finish("demo", "Failed")["reason"] == "StorageFull"

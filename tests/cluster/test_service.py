@@ -102,6 +102,22 @@ def test_the_chart_checks_its_values_and_renders_all_its_options(cluster):
     assert rules["spec"] == YAML().load(CHART / "files/alerts.yaml")
 
 
+def test_two_operators_have_a_budget_and_on_openshift_no_user_of_their_own(cluster):
+    def rendered(*options):
+        objects = YAML().load_all(cluster.run("helm", "template", CHART, *options).stdout)
+        return {each["kind"]: each.get("spec") for each in objects if each}
+
+    one = rendered("--set=replicas=1")
+    two = rendered("--set=replicas=2,priorityClassName=high", "--api-versions=security.openshift.io/v1")
+    assert "PodDisruptionBudget" not in one
+    assert two["PodDisruptionBudget"]["selector"] == two["Deployment"]["selector"]
+    pods = [each["Deployment"]["template"]["spec"] for each in (one, two)]
+    assert [(pod.get("priorityClassName"), pod["securityContext"].get("runAsUser")) for pod in pods] == [
+        (None, 1000),
+        ("high", None),
+    ]
+
+
 def test_nothing_is_stuck_after_an_uninstall_and_listed_namespaces_are_kept_to(cluster, team, lax_team, reinstalled):
     lax_team.apply(scripted_job(SLEEP))
     lax_team.finish("demo", "Running")

@@ -15,7 +15,8 @@ LONG = {"maxSteps": 60}
 
 
 def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, launcher):
-    team.apply(tiny_job(resources={"nodes": 2}, training=LONG, runPolicy={"launcher": launcher}))
+    held_out = {"validation": [{"source": "pvc://data/train.jsonl"}]}
+    team.apply(tiny_job(resources={"nodes": 2}, training=LONG, data=held_out, runPolicy={"launcher": launcher}))
     watch = cluster.spawn("kubectl", "-n", team.name, "get", "trainingjobs", "-w", stdout=subprocess.PIPE, text=True)
     status = team.finish("demo")
     watch.terminate()
@@ -42,6 +43,10 @@ def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, 
 
     (url,) = cluster.operator_urls()
     assert f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 60.0' in cluster.fetch(url)
+    scores = status["evaluation"]
+    series = f'trainmaster_job_score{{metric="loss",name="demo",namespace="{team.name}",when="after"}}'
+    assert f"{series} {scores['after']['loss']}" in cluster.fetch(url)
+    assert scores["summary"] in team.kubectl("get", "trainingjob", "demo", "-o", "wide")
     team.kubectl("delete", "trainingjob", "demo")
     wait_for(lambda: team.name not in cluster.fetch(url) and not team.items("pods"))
 
@@ -81,6 +86,7 @@ def test_a_gpt_learns_shakespeare_from_scratch_on_two_megatron_stages(team, outp
     scratch.assert_beats_unigrams(outputs / "demo", text, status["progress"]["validationLoss"])
 
 
+@pytest.mark.acceptance
 def test_prompts_are_learned_on_two_nodes(team, train, outputs):
     team.apply(tiny_job(**prompt_learning(), resources={"nodes": 2}))
     assert team.finish("demo")["model"] == "pvc://models/demo/model"

@@ -1,5 +1,6 @@
 """Imported once by the server from which test ranks are forked. It must not start CUDA, which no fork survives."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -29,3 +30,7 @@ for module in (
     "tests.support.hooks",
 ):
     importlib.import_module(module)
+
+# Each would otherwise cost every run a fifth of its time: a thousand regular expressions, and collecting the above.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+gc.freeze()

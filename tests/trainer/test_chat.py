@@ -35,8 +35,14 @@ PLAIN = (
 
 
 @pytest.fixture(scope="module")
-def instruct():
-    return {"source": download("HuggingFaceTB/SmolLM2-135M-Instruct")}
+def instruct(tmp_path_factory):
+    """SmolLM2 with a template, and the end of a turn as its stop token."""
+    folder, base = tmp_path_factory.mktemp("instruct"), download("HuggingFaceTB/SmolLM2-135M")
+    template = CHATML + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, eos_token=STOP, chat_template=template)
+    tokenizer.save_pretrained(folder)
+    transformers.AutoConfig.from_pretrained(base, eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+    return {"source": str(folder)}
 
 
 @pytest.fixture
@@ -147,17 +153,18 @@ def test_a_model_without_a_template_is_told_to_get_one(chat):
     assert "spec.data.chatTemplate" in chat(OPENAI, model={}, fails=True)
 
 
-@pytest.mark.parametrize(("name", "warned"), [("SmolLM2-135M", True), ("SmolLM2-135M-Instruct", False)])
-def test_lora_warns_of_a_stop_token_that_was_never_trained(train, tmp_path, name, warned):
+@pytest.mark.parametrize(("stop", "token", "warned"), [(STOP, 2, True), ("<|endoftext|>", 0, False)])
+def test_lora_warns_of_a_stop_token_that_was_never_trained(train, tmp_path, stop, token, warned):
+    template = CHATML.replace(STOP, stop)
     result = train(
-        model={"source": download(f"HuggingFaceTB/{name}"), "config": {"num_hidden_layers": 1}},
+        model={"source": download("HuggingFaceTB/SmolLM2-135M"), "config": {"num_hidden_layers": 1}},
         lora={},
-        data={"train": [{"source": write_rows(tmp_path / "a.jsonl", [OPENAI])}], "chatTemplate": CHATML},
+        data={"train": [{"source": write_rows(tmp_path / "a.jsonl", [OPENAI])}], "chatTemplate": template},
         training={"maxSteps": 1, "globalBatchSize": 1},
     )
-    assert any(f"{STOP} looks untrained" in warning for warning in result.report.warnings or ()) == warned
+    assert any(f"{stop} looks untrained" in warning for warning in result.report.warnings or ()) == warned
     stops = transformers.GenerationConfig.from_pretrained(result.folder / "adapter").eos_token_id
-    assert 2 in (stops if isinstance(stops, list) else [stops]), "generation must stop at the end of a turn"
+    assert token in (stops if isinstance(stops, list) else [stops]), "generation must stop at the end of a turn"
 
 
 def test_generate_frames_a_prompt_as_the_chats_were(train, tmp_path):

@@ -70,7 +70,7 @@ def test_which_builds_run_on_which_cards(card, built_for, runs):
 @pytest.mark.parametrize(("infiniband", "status"), [(True, "failed"), (False, "ok")])
 def test_little_locked_memory_matters_only_with_infiniband(monkeypatch, tmp_path, infiniband, status):
     monkeypatch.setattr(host, "_INFINIBAND", tmp_path if infiniband else tmp_path / "absent")
-    monkeypatch.setattr(host.resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
+    monkeypatch.setattr(host.locked_memory, "raise_limit", lambda: 8 << 20)
     assert host.check_locked_memory().status == status
 
 

@@ -114,8 +114,8 @@ def test_whatever_a_resume_reads_is_checked_or_rebuilt(train, outputs, engine):
     for number, (name, (pattern, damage)) in enumerate(DAMAGE.items()):
         if engine == "fsdp2" or "checkpoints/" in pattern:
             print(name)
-            damage(next(shutil.copytree(outputs / "start", outputs / f"run-{number}").glob(pattern)))
-            assert_same_run(train(f"run-{number}", **settings), train(parallelism={"engine": engine}))
+            damage(next(shutil.copytree(outputs / "start", outputs / f"damaged-{number}").glob(pattern)))
+            assert_same_run(train(f"damaged-{number}", **settings), train(parallelism={"engine": engine}))
 
 
 def test_the_record_holds_the_settings_that_trained_and_no_others(train):

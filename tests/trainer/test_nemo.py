@@ -39,8 +39,9 @@ print("Status:", experiment.status(return_dict=True)["train"]["status"])
 def nemo_python():
     folder = Path(sys.prefix, "nemo")
     if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "-q", "--no-compile", "-e", f"{ROOT}[nemo]"], check=True)
+        uv = Path(sys.executable).with_name("uv")
+        subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, folder], check=True)
+        subprocess.run([uv, "pip", "install", "-q", "--python", folder, "-e", f"{ROOT}[nemo]"], check=True)
         # The trainer's libraries are borrowed.
         (next(folder.glob("lib/*/site-packages")) / "tests.pth").write_text(sysconfig.get_path("purelib"))
         (folder / "ready").touch()

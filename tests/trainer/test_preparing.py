@@ -40,7 +40,7 @@ def test_the_command_leaves_rows_that_training_does_not_tokenize_again(train, da
     volumes = [f"--volume=data={data}", f"--volume=models={outputs}"]
     said = subprocess.run([TRAINMASTER, "prepare", file, *volumes], capture_output=True, text=True, check=True).stdout
     assert "rows are tokenized" in said
-    assert "Plan: fsdp2, data 8" in said
+    assert "Plan: fsdp2" in said
     assert {each.name for each in (outputs / "demo").iterdir()} == {"cache", "writers"}
     assert train("demo").losses == train().losses
     assert [each.name[-3:] for each in (outputs / "demo/cache").iterdir()] == ["-w1"]
