@@ -56,7 +56,7 @@ def test_it_is_steady_and_resumes(on_gpus, name):
     settings = merged(SCHEDULE, CASES[name])
     first = on_gpus(**merged(settings, {"training": {"maxSteps": 6}}))
     assert not first.result.report.warnings
-    assert_steady(first.ranks, first.result.report.plan, LAYERS, 2 if name in ("preference", "distill") else 1)
+    assert_steady(first.ranks, first.result.report.plan, LAYERS)
 
     resumed = on_gpus(**merged(settings, {"training": {"maxSteps": 7, "compile": False}}))
     assert resumed.result.column("step") == [1, 2, 3, 4, 5, 6, 7]

@@ -6,6 +6,7 @@ import subprocess
 from functools import partial
 
 import pytest
+import transformers
 
 from tests.support import hooks
 from tests.support.hub import Hub
@@ -13,6 +14,7 @@ from tests.support.jobs import manifest, merged, write_rows
 from tests.support.paths import TRAINMASTER
 from tests.support.training import CLASSIFY, PREFERENCE, PRETRAINING, SHORT_RUN, on_file
 from trainmaster.api.report import MODEL_CACHE_VARIABLE, Reach
+from trainmaster_trainer.data.tokenizing import encode
 
 pytestmark = pytest.mark.slow
 ON_GPUS = {"resources": {"gpu": {"type": "h100-sxm", "perNode": 8}}}
@@ -109,3 +111,12 @@ def test_a_cached_model_is_not_downloaded_again_nor_given_without_a_token_nor_tr
     assert (train(**pod("third")).losses, hub.downloads) == (train().losses, [])
     assert "gated" in train(expect="BadCredentials", **pod("stranger", token="")).message
     hub.close()
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeLlamaTokenizer"])
+def test_the_quick_way_to_the_tokenizer_gives_its_own_tokens_whatever_it_was_asked_before(data, kind):
+    tokenizer = getattr(transformers, kind).from_pretrained(data / "llama")
+    texts = ["one two three", "", "a <FILL_ME> é\n  b", f"x{tokenizer.eos_token}y"]
+    expected = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    tokenizer(texts, truncation=True, max_length=4)
+    assert encode(tokenizer, texts) == expected

@@ -141,8 +141,9 @@ def _tokenized(row: Row) -> Tokenized:
 
 def is_marked_bad(row: Row, row_format: RowFormat) -> bool:
     """Unpaired preference data labels each answer true or false. Only the true ones are examples to follow."""
-    label = str(row.values.get(next(iter(row.columns.find(tuple(row.values), "label")), ""))).strip().lower()
-    is_flag = row_format != "text" and label in ("true", "false")
+    if not (names := row.columns.find(tuple(row.values), "label")):
+        return False
+    is_flag = row_format != "text" and str(row.values[names[0]]).strip().lower() in ("true", "false")
     is_the_answer = any(row.columns.theirs(ours).lower() == "label" for ours in ("completion", "output", "answers"))
     return is_flag and not is_the_answer and row.text("label").strip().lower() == "false"
 

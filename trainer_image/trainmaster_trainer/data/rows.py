@@ -80,12 +80,12 @@ class Row:
         return self.values[names[0]] if names else None
 
     def value(self, column: str) -> Any:
-        if not self.has(column):
+        if (value := self.get(column)) is None and not self.has(column):
             raise self.error(
                 f"no column {self.columns.theirs(column)}. Its columns are: {', '.join(self.values)[:400]}. "
                 f"If {column} has another name, give it in `columns`."
             )
-        return self.get(column)
+        return value
 
     def text(self, column: str) -> str:
         return self.as_text(self.value(column), column)

@@ -28,23 +28,20 @@ class Tokenized:
 
 
 def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
-    with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
-
-        def write(**values: object) -> None:
-            for name, value in values.items():
-                files[name].write(np.array(value, FILES[name]).tobytes())
-
-        end = count = 0
-        answers: dict[int, tuple[str, ...]] = {}
-        write(ends=0, groups=0)
-        for number, group in enumerate(groups):
-            answers |= {number: group[-1].answers} if group[-1].answers else {}
-            for each in group:
-                end, count = end + len(each.tokens), count + 1
-                label = _NO_LABEL if each.label is None else each.label
-                write(tokens=each.tokens, trained=each.trained, ends=end, labels=label)
-            write(groups=count)
+    """For a block of rows: it holds them all in memory."""
+    columns: dict[str, list[int]] = {"tokens": [], "trained": [], "ends": [0], "labels": [], "groups": [0]}
+    answers: dict[int, tuple[str, ...]] = {}
+    for number, group in enumerate(groups):
+        if group[-1].answers:
+            answers[number] = group[-1].answers
+        for each in group:
+            columns["tokens"] += each.tokens
+            columns["trained"] += each.trained
+            columns["ends"].append(len(columns["tokens"]))
+            columns["labels"].append(_NO_LABEL if each.label is None else each.label)
+        columns["groups"].append(len(columns["labels"]))
+    for name, values in columns.items():
+        (folder / name).write_bytes(np.array(values, FILES[name]).tobytes())
     if answers:
         (folder / "answers").write_text(json.dumps(answers))
 

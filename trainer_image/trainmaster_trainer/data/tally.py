@@ -1,7 +1,6 @@
 """What became of a source's rows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from trainmaster.api.base import Record
 from trainmaster.api.report import RowCounts
@@ -28,7 +27,7 @@ class Tally(Record):
         for row in rows:
             if len(row.columns.seen) < _MOST_NAMES:
                 row.columns.seen.update(dict.fromkeys(row.values))
-            yield replace(row, note_to=self.note)
+            yield Row(row.values, row.origin, row.columns, row.continued, row.continues, self.note)
         if row:
             names = (name for name in row.columns.seen if name not in row.columns.used)
             self.unused_columns = [name[:100].encode(errors="replace").decode() for name in names][:_MOST_NAMES]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from transformers import TokenizersBackend
+
 from trainmaster_trainer.data.rows import Row
 
 _ROWS_PER_CALL = 1024
@@ -27,9 +29,18 @@ def in_chunks(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    if not texts:
-        return []
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    # The first call also clears any truncation and padding, which the Rust tokenizer would remember.
+    wrapped = texts[:1] if _only_wraps_rust(type(tokenizer)) else texts
+    found = tokenizer(wrapped, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+    if rest := texts[len(wrapped) :]:
+        # A third faster, since it works out no offsets.
+        found += [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(rest, add_special_tokens=False)]
+    return found
+
+
+def _only_wraps_rust(kind: type) -> bool:
+    """Some classes, such as Code Llama's, change the text on its way."""
+    return all(getattr(kind, name, None) is getattr(TokenizersBackend, name) for name in ("__call__", "_encode_plus"))
 
 
 def clipped(tokenizer: Any, row: Row, text: str, most: int) -> str:

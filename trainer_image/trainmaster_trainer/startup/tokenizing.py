@@ -9,13 +9,13 @@ from typing import IO
 
 from trainmaster.api.base import Json
 from trainmaster.api.inputs import DataSource
-from trainmaster_trainer.data.sources import Source, TokenSource
+from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.output.cache import cached, find_cached
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.base import Task
-from trainmaster_trainer.tasks.blocks import Part, join_parts, prepare_blocks
+from trainmaster_trainer.tasks.blocks import Part, is_used_whole, join_parts, prepare_blocks
 
 _PARTS_IN_A_ROUND = 8  # of each node, which rank 0 holds at once
 
@@ -30,7 +30,7 @@ def tokenized(
     note_rows: Callable[[int], None],
 ) -> tuple[StoragePath, Json]:
     """The folder, and the tally of its rows."""
-    if isinstance(source, TokenSource) and task.reads_token_files:
+    if is_used_whole(task, source):
         return world.on_leader(
             lambda: cached(output, key, lambda folder: task.prepare(entry, source, folder).to_json())
         )

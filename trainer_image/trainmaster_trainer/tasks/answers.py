@@ -55,6 +55,8 @@ class AnswerTokenizer:
                 yield row, found
 
     def _clipped(self, row: Row, answer: Completion) -> Completion:
+        if answer.length <= self._length:
+            return answer
         return Completion(
             *(clipped(self._tokenizer, row, text, self._length) for text in (answer.prompt, answer.completion))
         )

@@ -1,5 +1,6 @@
 """Prepares a source's rows in blocks, on several processes. The blocks are the same however many take them."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ from typing import Any
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure
 from trainmaster_trainer.data.rows import Columns, Row
-from trainmaster_trainer.data.sources import Source
+from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.data.tokenizing import in_chunks
 from trainmaster_trainer.runtime import liveness
@@ -59,7 +60,8 @@ def _size(value: Any, depth: int = 4) -> int:
         return 1
     if isinstance(value, list) and value and isinstance(value[0], int):
         return len(value)
-    return sum([_size(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)])
+    items = value.values() if isinstance(value, dict) else value
+    return sum([len(each) if type(each) is str else _size(each, depth - 1) for each in items])
 
 
 def _blocks(task: Task, entry: DataSource, source: Source) -> Iterator[Block | Failure]:
@@ -102,6 +104,7 @@ def prepare_blocks(
     task: Task, entry: DataSource, source: Source, cores: int, node: int = 0, nodes: int = 1
 ) -> Iterator[Part]:
     """This node's share of them, in order. Every node reads all the rows, which costs little beside tokenizing."""
+    gc.freeze()  # or the collector would go through all that torch has imported, again and again
     blocks = itertools.islice(_blocks(task, entry, source), node, None, nodes)
     workers = min(cores, _MOST_WORKERS)
     for block in itertools.islice(blocks, _BLOCKS_ALONE if workers > 1 else None):
@@ -142,3 +145,14 @@ def join_parts(task: Task, parts: Iterable[Part], folder: Path) -> Tally:
 
     task.join(files(), folder)
     return tally
+
+
+def is_used_whole(task: Task, source: Source) -> bool:
+    """Token files have no rows to share out."""
+    return isinstance(source, TokenSource) and task.reads_token_files
+
+
+def prepare_here(task: Task, entry: DataSource, source: Source, folder: Path) -> Tally:
+    if is_used_whole(task, source):
+        return task.prepare(entry, source, folder)
+    return join_parts(task, prepare_blocks(task, entry, source, cores=1), folder)

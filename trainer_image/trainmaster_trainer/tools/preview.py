@@ -19,6 +19,7 @@ from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.startup.identity import find_identity
 from trainmaster_trainer.startup.tasks import TASKS
+from trainmaster_trainer.tasks.blocks import prepare_here
 from trainmaster_trainer.tools.data_statistics import length_statistics, overlap_warnings, sharing
 
 
@@ -44,7 +45,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
         opened: dict[str, list[tuple[str, Dataset]]] = {"train": [], "validation": []}
         for number, item in enumerate(identity.inputs):
             (folder := Path(scratch, str(number))).mkdir()
-            tally = task.prepare(item.entry, item.source, folder)
+            tally = prepare_here(task, item.entry, item.source, folder)
             if not (tally.kept or tally.drops):
                 raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: it holds no rows.")
             opened[item.role] += [(item.entry.source, task.open(item.entry, item.source, folder))] if tally.kept else []
