@@ -23,6 +23,7 @@ def may(cluster, user, *request):
     return cluster.run("kubectl", "auth", "can-i", "--as", user, *request, check=False).returncode == 0
 
 
+@pytest.mark.acceptance
 def test_an_upgrade_disturbs_no_job_and_prometheus_sees_it_train(cluster, team, tmp_path, reinstalled):
     team.apply(endless_job(data={"validationFraction": 0.1}, evaluation={"everySteps": 5}))
     # Only a GPU gives an MFU, so that one comes from a script.

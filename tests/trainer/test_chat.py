@@ -42,6 +42,7 @@ def instruct(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base, eos_token=STOP, chat_template=template)
     tokenizer.save_pretrained(folder)
     transformers.AutoConfig.from_pretrained(base, eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+    (folder / "model.safetensors").symlink_to(f"{base}/model.safetensors")
     return {"source": str(folder)}
 
 

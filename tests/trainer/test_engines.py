@@ -29,14 +29,14 @@ LAYOUTS = {
 CASES = [
     *(("llama", layout) for layout in LAYOUTS),
     *(
-        (model, layout)
+        pytest.param(model, layout, marks=[] if model in ("gpt2", "bert") else pytest.mark.acceptance)
         for model in ("gpt2", "qwen2", "bert", "megatron-bert")
         for layout in ("tensor2-sequence-pipeline2", "fsdp2-tensor2")
     ),
     ("gpt2", "context2"),
-    ("gpt2", "tensor2"),
+    pytest.param("gpt2", "tensor2", marks=pytest.mark.acceptance),
     ("bert", "virtual"),
-    ("bert", "tensor2"),
+    pytest.param("bert", "tensor2", marks=pytest.mark.acceptance),
 ]
 
 

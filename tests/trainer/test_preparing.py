@@ -115,7 +115,7 @@ def test_a_cached_model_is_not_downloaded_again_nor_given_without_a_token_nor_tr
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "CodeLlamaTokenizer"])
 def test_the_quick_way_to_the_tokenizer_gives_its_own_tokens_whatever_it_was_asked_before(data, kind):
-    tokenizer = getattr(transformers, kind).from_pretrained(data / "llama")
+    tokenizer = getattr(transformers, kind).from_pretrained(data / "llama", unk_token="a")
     texts = ["one two three", "", "a <FILL_ME> é\n  b", f"x{tokenizer.eos_token}y"]
     expected = tokenizer(texts, add_special_tokens=False)["input_ids"]
     tokenizer(texts, truncation=True, max_length=4)
