@@ -96,17 +96,26 @@ print(json.dumps([transformers.__version__, ids, model(torch.tensor(ids[:1])).lo
 
 @pytest.mark.acceptance
 def test_transformers_4_reads_an_export_of_smollm2_as_ours_does(train, data, tmp_path):
-    export = train(model={"source": download("HuggingFaceTB/SmolLM2-135M")}, training={"maxSteps": 1}).folder / "model"
+    export = (
+        train(
+            model={"source": download("HuggingFaceTB/SmolLM2-135M")},
+            training={"maxSteps": 1, "globalBatchSize": 1},
+            checkpoints={"enabled": False},
+        ).folder
+        / "model"
+    )
     uv = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", sys.executable]
     subprocess.run([*uv, "--target", tmp_path / "old", "transformers==4.57.*"], check=True)
     texts = json.dumps(
         [f"{row['context']} {row['question']} In 1905, 12.5%." for row in read_rows(data / "train.jsonl")]
     )
 
-    def read(first):
-        code = f"import sys; sys.path[:0] = {first!r}; sys.modules['kernels'] = sys.modules['torchao'] = None; {_READ}"
-        return json.loads(subprocess.check_output([sys.executable, "-c", code, export], input=texts.encode()))
+    def read(setup=""):
+        command = [sys.executable, "-c", setup + _READ, export]
+        return json.loads(subprocess.check_output(command, input=texts.encode()))
 
-    (version, ids, logits), (_, our_ids, our_logits) = read([str(tmp_path / "old")]), read([])
+    # Our kernels and torchao are too new for it.
+    old = f"import sys; sys.path.insert(0, '{tmp_path}/old'); sys.modules.update(kernels=None, torchao=None)"
+    (version, ids, logits), (_, our_ids, our_logits) = read(old), read()
     assert (version[:4], ids) == ("4.57", our_ids)
     torch.testing.assert_close(logits, our_logits, atol=1e-4, rtol=0)
