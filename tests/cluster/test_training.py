@@ -45,7 +45,7 @@ def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, 
     assert f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 60.0' in cluster.fetch(url)
     scores = status["evaluation"]
     series = f'trainmaster_job_score{{metric="loss",name="demo",namespace="{team.name}",when="after"}}'
-    assert f"{series} {scores['after']['loss']}" in cluster.fetch(url)
+    wait_for(lambda: f"{series} {scores['after']['loss']}" in cluster.fetch(url))  # the operator's cache may lag
     assert scores["summary"] in team.kubectl("get", "trainingjob", "demo", "-o", "wide")
     team.kubectl("delete", "trainingjob", "demo")
     wait_for(lambda: team.name not in cluster.fetch(url) and not team.items("pods"))
