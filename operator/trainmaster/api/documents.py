@@ -15,7 +15,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode
 from trainmaster.api.base import Json
 
 MAX_DEPTH = 64
-MAX_VALUES = 100_000
+MAX_VALUES = 50_000  # parsing takes up to a second for 10,000
 _MAX_CHARACTERS = 4_000_000
 _MAX_DIGITS = 1000
 
