@@ -24,9 +24,13 @@ def free_address():
         return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", int(port))) == 0
+def is_healthy(address):
+    """An open port says too little: it can come before the server answers."""
+    try:
+        with urllib.request.urlopen(f"{address}/health", timeout=5) as answer:
+            return answer.read() == b"OK"
+    except OSError:
+        return False
 
 
 @pytest.fixture
@@ -47,7 +51,7 @@ def server(tmp_path):
     ]
     process = psutil.Popen(command, cwd=tmp_path, env=os.environ | QUIET)
     try:
-        wait_for(lambda: is_listening(port), 180)
+        wait_for(lambda: is_healthy(address), 180)
         yield address
     finally:
         for each in (*process.children(recursive=True), process):
