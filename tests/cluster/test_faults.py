@@ -93,6 +93,7 @@ def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_cur
     assert result.losses == pytest.approx(train(training={"maxSteps": step_of(status)}).losses, abs=1e-4)
 
 
+@pytest.mark.acceptance
 def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team, train, outputs):
     """At the end the finished job is deleted and made again."""
     (kubelet,) = cluster.processes("kubelet", "node1.kubeconfig")

@@ -64,6 +64,7 @@ def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team,
     assert "nvidia.com/gpu" not in json.dumps([pod["spec"]["containers"] for pod in team.items("pods")])
 
 
+@pytest.mark.acceptance
 def test_a_preparation_that_meets_everything_ends_well_and_health_is_right_throughout(cluster, team, outputs):
     def preparing(number):
         def reached(status):

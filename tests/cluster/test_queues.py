@@ -8,6 +8,7 @@ import pytest
 from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
 from tests.cluster.jobs import SLEEP, endless_job, labelled, manifest_of, reasons, say, scripted_job, step_of
 from tests.support.jobs import read_rows
+from tests.support.marks import one_launcher
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -66,6 +67,7 @@ def test_a_job_is_admitted_on_its_own_card_only_and_all_its_pods_on_one(cluster,
     assert {pod["spec"]["nodeSelector"][PRODUCT] for pod in team.items("pods")} == {H100}
 
 
+@one_launcher("job")
 def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_losses(
     team, queue, train, outputs, launcher
 ):
@@ -92,6 +94,7 @@ def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_lo
     assert losses == pytest.approx(unbroken.losses, abs=1e-4)
 
 
+@one_launcher("pytorchjob")
 def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team, queue, launcher):
     queue()
     job = queued(SLEEP, launcher)
@@ -107,6 +110,7 @@ def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team
     assert (reasons(status), status["failures"], workload_of(team)["metadata"]["uid"]) == ([None], 0, place)
 
 
+@one_launcher("pytorchjob")
 def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(cluster, team, queue, outputs, launcher):
     def set_active(value):
         team.kubectl("patch", "workload", name, "--type=merge", "-p", json.dumps({"spec": {"active": value}}))

@@ -53,6 +53,7 @@ def test_the_chart_is_installed_again_under_another_name(cluster, team, reinstal
 
 
 @pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.acceptance
 def test_jobs_that_run_under_an_earlier_operator_finish_under_this_one(
     cluster, lax_team, outputs, tmp_path, commit, reinstalled
 ):

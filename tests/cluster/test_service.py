@@ -119,6 +119,7 @@ def test_two_operators_have_a_budget_and_on_openshift_no_user_of_their_own(clust
     ]
 
 
+@pytest.mark.acceptance
 def test_nothing_is_stuck_after_an_uninstall_and_listed_namespaces_are_kept_to(cluster, team, lax_team, reinstalled):
     lax_team.apply(scripted_job(SLEEP))
     lax_team.finish("demo", "Running")

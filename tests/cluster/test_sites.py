@@ -9,6 +9,7 @@ from tests.cluster.harness import OPERATOR_NAMESPACE
 from tests.cluster.harness.stand_ins import schemaless_crd
 from tests.cluster.jobs import SLEEP, manifest_of, reasons, say, scripted_job, tiny_job
 from tests.support.jobs import merged
+from tests.support.marks import one_launcher
 from tests.support.waiting import wait_for
 from trainmaster import kube as api
 
@@ -26,6 +27,7 @@ def all_pods(team, count):
     return team.items("pods")
 
 
+@one_launcher("pytorchjob")
 def test_a_first_node_that_starts_late_is_waited_for(team, launcher):
     """Longer than the stand-in's workers would wait for a Master."""
     job = tiny_job(resources={"nodes": 2}, runPolicy={"launcher": launcher, "backoffLimit": 0})
@@ -115,6 +117,7 @@ def test_mig_slices_and_dra_claims_make_gpu_jobs_and_a_network_claim_does_not(te
     assert [team.status(name)["plan"]["gpus"] for name in ("cards", "fabric", "slice")] == [2, 4, 1]
 
 
+@one_launcher("job")
 def test_a_job_trains_as_the_user_that_its_namespace_assigns_and_warns_of_too_little_locked_memory(
     cluster, team, launcher
 ):

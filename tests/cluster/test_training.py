@@ -7,6 +7,7 @@ from tests.cluster.harness.stand_ins import UPSTREAM_CRD
 from tests.cluster.jobs import reasons, tiny_job
 from tests.support import reference, scratch
 from tests.support.jobs import prompt_learning, read_rows
+from tests.support.marks import one_launcher
 from tests.support.paths import TRAINMASTER, require_external
 from tests.support.waiting import wait_for
 
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.cluster
 LONG = {"maxSteps": 60}
 
 
+@one_launcher("pytorchjob")
 def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, launcher):
     held_out = {"validation": [{"source": "pvc://data/train.jsonl"}]}
     team.apply(tiny_job(resources={"nodes": 2}, training=LONG, data=held_out, runPolicy={"launcher": launcher}))

@@ -10,6 +10,7 @@ import transformers
 from tests.gpu_path.checks import assert_steady
 from tests.support.architectures import FAMILIES, LAYERS, on_rows, save_tiny, token_rows
 from tests.support.jobs import merged, write_rows
+from tests.support.marks import in_acceptance, sampled
 from trainmaster.planning.presets import PRESETS
 
 pytestmark = pytest.mark.null_gpu
@@ -24,10 +25,10 @@ def tiny(tmp_path):
     return lambda kind: on_rows(save_tiny(kind, tmp_path / kind), rows)
 
 
+@pytest.mark.parametrize("adapter", [{}, in_acceptance({"lora": {}})], ids=["full", "lora"])
 @pytest.mark.parametrize(
-    "adapter", [{}, pytest.param({"lora": {}}, marks=pytest.mark.acceptance)], ids=["full", "lora"]
+    "kind", sampled(FAMILIES.values(), "qwen3", "qwen3_moe", "qwen3_next", "gemma3", "mistral3", "gpt_oss")
 )
-@pytest.mark.parametrize("kind", FAMILIES.values())
 def test_each_family_runs(on_gpus, tiny, kind, adapter):
     seen = on_gpus(**merged(tiny(kind), RECOMPUTED | adapter))
     result = seen.result
@@ -41,11 +42,12 @@ def test_each_family_runs(on_gpus, tiny, kind, adapter):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("llama", QLORA | {"gpus": 2, "card": "rtx-4090", "backend": "inductor"}),
+        ("llama", QLORA | {"gpus": 2, "card": "rtx-4090"}),
+        in_acceptance("llama", QLORA | {"gpus": 2, "card": "rtx-4090", "backend": "inductor"}),
         ("qwen3_moe", merged(QLORA, {"lora": {"targetModules": ["all-linear", "experts"]}} | RECOMPUTED)),
         ("mixtral", RECOMPUTED | {"gpus": 2, "model": {"config": {"output_router_logits": True}}}),
     ],
-    ids=["qlora", "quantized and adapted experts", "balancing loss"],
+    ids=["qlora", "qlora with kernels", "quantized and adapted experts", "balancing loss"],
 )
 def test_it_is_steady(on_gpus, tiny, kind, changes):
     schedule = {"data": {"validationFraction": 0.2}, "evaluation": {"everySteps": 3}, "training": {"maxSteps": 6}}

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import hooks, reference
 from tests.support.jobs import read_rows
+from tests.support.marks import sampled
 
 pytestmark = pytest.mark.slow
 KILLS = [
@@ -33,7 +34,7 @@ def assert_record_agrees_with_the_log(folder):
         assert line["learningRate"] == entry["spec"]["optimizer"]["learningRate"]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.acceptance) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", sampled(range(12), 0, 1))
 def test_no_users_file_is_lost_a_model_always_exists_and_the_record_is_true(train, outputs, seed):
     rolls, folder, mine, has_model = random.Random(seed), outputs / "run", [], False
     for turn in range(10):

@@ -8,6 +8,7 @@ import transformers
 
 from tests.support import hooks, reference
 from tests.support.jobs import merged, read_rows, write_rows
+from tests.support.marks import in_acceptance
 from tests.support.previews import generate
 from tests.support.training import CLASSIFY
 
@@ -24,10 +25,10 @@ def logits_of(model, tokenizer, rows):
     ("name", "lora"),
     [
         ("bert", None),
-        ("roberta", None),
+        in_acceptance("roberta", None),
         ("llama", None),
-        ("gpt2", None),
-        ("megatron-bert", {}),
+        in_acceptance("gpt2", None),
+        in_acceptance("megatron-bert", {}),
         ("roberta", {}),
         ("qwen2", {}),
     ],

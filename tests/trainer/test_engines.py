@@ -9,6 +9,7 @@ import transformers
 
 from tests.support import hooks, inspection
 from tests.support.jobs import merged
+from tests.support.marks import in_acceptance
 from tests.support.models import download
 from tests.support.training import pretraining
 
@@ -29,14 +30,14 @@ LAYOUTS = {
 CASES = [
     *(("llama", layout) for layout in LAYOUTS),
     *(
-        pytest.param(model, layout, marks=[] if model in ("gpt2", "bert") else pytest.mark.acceptance)
+        in_acceptance(model, layout)
         for model in ("gpt2", "qwen2", "bert", "megatron-bert")
         for layout in ("tensor2-sequence-pipeline2", "fsdp2-tensor2")
     ),
     ("gpt2", "context2"),
-    pytest.param("gpt2", "tensor2", marks=pytest.mark.acceptance),
+    ("gpt2", "tensor2"),
     ("bert", "virtual"),
-    pytest.param("bert", "tensor2", marks=pytest.mark.acceptance),
+    in_acceptance("bert", "tensor2"),
 ]
 
 
@@ -79,7 +80,7 @@ def test_fine_tuning_on_megatron_gives_the_same_curve(train, layout, training):
     assert_same_curve(train(training=training, **laid_out(layout)), train())
 
 
-@pytest.mark.parametrize("model", ["gpt2", "bert"])
+@pytest.mark.parametrize("model", ["gpt2", in_acceptance("bert")])
 def test_random_weights_do_not_depend_on_the_engine(train, model):
     settings = pretraining(model, model={"init": "random"})
     assert_same_curve(train(**settings, **laid_out("tensor2")), train(**settings, ranks=2))
@@ -89,9 +90,9 @@ def test_random_weights_do_not_depend_on_the_engine(train, model):
     ("model", "before", "after"),
     [
         ("llama", "tensor2", "pipeline2"),
-        ("bert", "tensor2", "virtual"),
+        in_acceptance("bert", "tensor2", "virtual"),
         ("gpt2", "pipeline2", "data2"),
-        ("llama", "fsdp2-tensor2-data2", "fsdp2-replicate2"),
+        in_acceptance("llama", "fsdp2-tensor2-data2", "fsdp2-replicate2"),
     ],
 )
 def test_a_checkpoint_resumes_under_another_layout(train, model, before, after):
@@ -138,8 +139,8 @@ def test_dtypes_decay_groups_and_train_mode_after_validation(train, tmp_path):
     ("repository", "auto"),
     [
         ("openai-community/gpt2", "AutoModelForCausalLM"),
-        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
-        ("google-bert/bert-base-uncased", "AutoModelForPreTraining"),
+        in_acceptance("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
+        in_acceptance("google-bert/bert-base-uncased", "AutoModelForPreTraining"),
     ],
 )
 @torch.no_grad()

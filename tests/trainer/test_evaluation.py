@@ -14,6 +14,7 @@ import torch
 
 from tests.support import hooks, reference
 from tests.support.jobs import merged, read_rows, write_rows
+from tests.support.marks import in_acceptance
 from tests.support.models import download
 from tests.support.paths import ROOT, require_external
 from tests.support.squad import f1
@@ -53,7 +54,7 @@ def plain_scores(model, tokenizer, rows, limit):
     [
         {},
         {"ranks": 2, "lora": {}},
-        {"ranks": 2, "parallelism": {"engine": "megatron", "tensor": 2}},
+        in_acceptance({"ranks": 2, "parallelism": {"engine": "megatron", "tensor": 2}}),
         {"ranks": 3, "hook": partial(hooks.set_constant, "startup.answering:Answering", "_is_sharded", True)},
     ],
     ids=["one rank", "lora", "megatron", "sharded"],

@@ -14,6 +14,7 @@ import transformers
 
 from tests.support import reference
 from tests.support.jobs import read_rows, write_rows
+from tests.support.marks import in_acceptance
 from tests.support.models import download
 from tests.support.previews import generate
 
@@ -61,7 +62,9 @@ def test_changes_are_written_in_the_sources_spelling(train, source):
     assert (tokenizer.chat_template, tokenizer("<city>").input_ids) == (template, [401])
 
 
-@pytest.mark.parametrize(("name", "lora"), [("llama", None), ("llama", {}), ("qwen2", {"quantize": "nf4"})])
+@pytest.mark.parametrize(
+    ("name", "lora"), [in_acceptance("llama", None), ("llama", {}), in_acceptance("qwen2", {"quantize": "nf4"})]
+)
 def test_new_tokens_are_learned(train, data, tmp_path, name, lora):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"<{a}>", "completion": f"<{b}>"} for a, b in ("ac", "bd")])
     result = train(

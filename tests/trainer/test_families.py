@@ -11,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.support import hooks, reference
 from tests.support.architectures import FAMILIES, load, on_rows, plain_loss, save_tiny, token_rows
 from tests.support.jobs import merged, write_rows
+from tests.support.marks import sampled
 
 pytestmark = pytest.mark.slow
 ROWS = token_rows()
@@ -72,7 +73,9 @@ def assert_follows_peft(train, settings, ranks=2):
     return result, [name for name, value in plain.named_parameters() if value.requires_grad]
 
 
-@pytest.mark.parametrize("kind", FAMILIES.values())
+@pytest.mark.parametrize(
+    "kind", sampled(FAMILIES.values(), "qwen3_next", "gemma3", "mistral3", "gpt_oss", "deepseek_v3", "nemotron_h")
+)
 def test_lora(train, tiny, kind):
     settings = tiny(kind) | {"lora": {"rank": 4, "merge": True}}
     two, trained = assert_follows_peft(train, settings)

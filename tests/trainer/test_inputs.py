@@ -65,12 +65,14 @@ def test_a_gated_model_needs_a_token_which_then_stays_secret(train, hub):
     assert token not in (result.folder / "run.json").read_text()
 
 
+@pytest.mark.acceptance
 def test_a_missing_repository_or_revision_is_named(train, hub):
     for model in ({"source": "hf://org/lama"}, {"source": "hf://org/llama", "revision": "v9"}):
         assert model["source"] in train(model=model, environment=hub.variables, expect="ModelNotFound").message
     assert "org/none" in train(data=source("hf://org/none"), environment=hub.variables, expect="DataNotFound").message
 
 
+@pytest.mark.acceptance
 def test_a_run_keeps_its_commit_when_the_branch_moves(train, hub, data):
     settings = {"model": {"source": "hf://org/llama"}, "environment": hub.variables}
     train("run", training={"maxSteps": 2}, **settings)

@@ -75,6 +75,7 @@ def test_a_manifest_trains_through_the_local_executor(call, train, data, tmp_pat
 SLURM = ["-m", "trainmaster", "run", "job.yaml", "--executor=slurm", "--account=lab", "--time=1:00:00"]
 
 
+@pytest.mark.acceptance
 def test_a_dry_run_prints_the_batch_script(call):
     options = [
         "--partition=gpu",

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import hooks
 from tests.support.hub_uploads import READER, WRITER, UploadHub
+from tests.support.marks import in_acceptance
 
 pytestmark = pytest.mark.slow
 PUBLISHED = {"output": {"publish": "hf://team/tuned"}}
@@ -37,7 +38,7 @@ def test_a_failed_upload_is_done_again_without_training_and_then_never(train, hu
 @pytest.mark.parametrize(
     ("token", "reason", "text"),
     [
-        ("", "BadCredentials", "no token"),
+        in_acceptance("", "BadCredentials", "no token"),
         (READER, "BadCredentials", "may not write"),
         (WRITER, "InvalidSpec", "is public"),
     ],

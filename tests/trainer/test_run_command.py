@@ -12,6 +12,7 @@ import subprocess
 import pytest
 
 from tests.support.jobs import manifest, read_rows, with_faults
+from tests.support.marks import in_acceptance
 from tests.support.paths import TRAINMASTER
 from tests.support.training import SHORT_RUN
 from tests.support.waiting import wait_for
@@ -86,6 +87,7 @@ def test_two_nodes_restart_in_place_after_a_stall_and_step_down_when_memory_runs
     assert losses == pytest.approx(train().losses, abs=1e-4)
 
 
+@pytest.mark.acceptance
 def test_when_restarts_in_place_are_used_up_a_new_attempt_follows_and_the_log_is_kept(command, outputs):
     faults = {"1.0": [["signal_at", "training.loop:Loop._train", 3, signal.SIGSEGV]]}
     settings = ["runPolicy.restartsInPlace=0", f"env={json.dumps(with_faults(faults))}"]
@@ -95,7 +97,7 @@ def test_when_restarts_in_place_are_used_up_a_new_attempt_follows_and_the_log_is
     assert json.loads((outputs / "demo/run.json").read_text())["lostSteps"] == 2
 
 
-@pytest.mark.parametrize("reader", ["is gone", "has stopped reading"])
+@pytest.mark.parametrize("reader", ["is gone", in_acceptance("has stopped reading")])
 def test_saving_and_stopping_need_no_reader_of_the_output(command, outputs, reader):
     """As with `| head`, or with `| tee` when Ctrl-C ends tee first."""
     process = subprocess.Popen(command("training.maxSteps=100000"), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

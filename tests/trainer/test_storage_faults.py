@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from tests.support import reference
+from tests.support.marks import in_acceptance
 from tests.support.storage_faults import ERRORS, fail_call, list_calls
 
 pytestmark = pytest.mark.slow
@@ -14,8 +15,8 @@ SAMPLE = 5  # make test takes every fifth call, each with one of the errors
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("engine", ["fsdp2", "megatron"])
-@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.acceptance)], ids=["some", "all"])
+@pytest.mark.parametrize("engine", ["fsdp2", in_acceptance("megatron")])
+@pytest.mark.parametrize("everything", [False, in_acceptance(True)], ids=["some", "all"])
 def test_each_call_under_each_error(train, outputs, tmp_path, engine, everything):
     """A finished run is made longer, so that it claims, resumes, saves, prunes and replaces its model."""
     settings = {"parallelism": {"engine": engine}, "checkpoints": {"keepLast": 1}}

@@ -1,0 +1,17 @@
+"""Keeps `make test` short: a case that mostly repeats its neighbours runs with the acceptance tests."""
+
+import pytest
+
+
+def in_acceptance(*values, id=None):
+    return pytest.param(*values, id=id, marks=pytest.mark.acceptance)
+
+
+def sampled(values, *always):
+    """All the values as cases, of which `make test` runs only the named ones."""
+    assert set(always) <= set(values)
+    return [value if value in always else in_acceptance(value) for value in values]
+
+
+def one_launcher(always):
+    return pytest.mark.parametrize("launcher", sampled(["job", "pytorchjob"], always))
