@@ -95,14 +95,19 @@ def classify(data: Path, folder: Path) -> Json:
 
 
 def qlora(data: Path, folder: Path) -> Json:
-    def validation_loss(name: str, lora: Json) -> str:
+    def validation_loss(name: str, lora: Json, steps: int) -> str:
         sources = {role: [{"source": str(data / f"squad-{role}.jsonl")}] for role in ("train", "validation")}
         settings = {"lora": lora, "data": sources, "evaluation": {"maxExamples": 64}}
-        result = _trained(folder / name, SMOLLM2, [], 16, 5e-4, 512, **settings)
+        result = _trained(folder / f"{name}-{steps}", SMOLLM2, [], steps, 5e-4, 512, **settings)
         return f"{read_rows(result.parent / 'metrics.jsonl')[-1]['validationLoss']:.4f}"
 
     folder.mkdir()
-    losses = {"LoRA": validation_loss("lora", {}), "QLoRA": validation_loss("qlora", {"quantize": "nf4"})}
+    adapters: dict[str, Json] = {"LoRA": {}, "QLoRA": {"quantize": "nf4"}}
+    losses = {
+        f"{name}, {steps} steps": validation_loss(name, lora, steps)
+        for steps in (16, 48)
+        for name, lora in adapters.items()
+    }
     return {"Measure": "validation loss on SQuAD"} | losses
 
 
