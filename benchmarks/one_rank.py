@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._dynamo import trace_rules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmaster.api.report import Plan
@@ -57,6 +58,8 @@ def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
         root.use_packed_attention(root.model._supports_sdpa)
         return None if root.model._supports_sdpa else "its attention cannot be replaced"
 
+    # The compiler lists torch's functions once. If it did so under the patch below, empty_like would break graphs.
+    trace_rules.get_torch_obj_rule_map()
     new_group, objective = dist.new_group, with_routing(TASKS[spec.task].objective(spec, model), model, print)
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
