@@ -34,6 +34,7 @@ class Case:
         layout = ({"keepGathered": False} if layout["engine"] == "fsdp2" else {}) | layout
         tasks = {"pretrain": {"task": "pretrain"}, "sft": {}, "lora": {"lora": {}}, "prompts": prompt_learning()}
         tasks["qlora"] = {"lora": {"rank": 8, "quantize": "nf4"}}
+        tasks["lora on experts"] = {"lora": {"rank": 8, "targetModules": ["all-linear", "experts"]}}
         settings = {
             "model": {"source": f"hf://{self.preset}"}
             if "/" in self.preset
@@ -94,6 +95,7 @@ CASES = [
     Case("Qwen/Qwen3-30B-A3B", "sft", 8, 4096, recomputation="full"),
     Case("openai/gpt-oss-20b", "lora", 1, 2048, passes=1, recomputation="full"),
     Case("openai/gpt-oss-20b", "sft", 8, 2048, passes=1),
+    Case("Qwen/Qwen3-30B-A3B", "lora on experts", 1, 2048, passes=1),
 ]
 
 

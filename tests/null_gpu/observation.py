@@ -74,3 +74,22 @@ def growth_in_steps(lines, key):
     """How much a total grew from each step to the next, where nothing else came between."""
     pairs = itertools.pairwise(lines)
     return [after[key] - before[key] for before, after in pairs if before["event"] == after["event"] == "step"]
+
+
+def record_first_step(file):
+    """Writes each operator of the first step, with its inputs' shapes. The profiler also sees inside compiled code."""
+    import torch
+
+    from trainmaster_trainer.engines.stepping import SteppingEngine
+
+    step = SteppingEngine.step
+
+    def recorded(*arguments):
+        SteppingEngine.step = step
+        step(*arguments)  # compiles
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            result = step(*arguments)
+        file.write_text(json.dumps([[event.name, event.input_shapes] for event in profile.events()]))
+        return result
+
+    SteppingEngine.step = recorded

@@ -68,6 +68,14 @@ _AS_PUBLISHED = {
     "qwen3_5_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}},
 }
 
+_LONG = {"max_position_embeddings": 2048}
+# For `save_tiny`: the heads and windows of the real models, by which the attention kernel is chosen.
+PUBLISHED_HEADS = {
+    "gemma3_text": _LONG | {"head_dim": 256, "sliding_window": 512},
+    "gemma4_text": _LONG | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 512},
+    "deepseek_v3": _LONG | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+}
+
 
 def _shrunk(config):
     content, small = config.to_dict(), {}

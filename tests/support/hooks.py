@@ -245,3 +245,21 @@ def small_blocks(rows, cores):
 
     tokenizing._ROWS_PER_CALL, blocks._BLOCKS_ALONE = rows, 1
     os.sched_getaffinity = lambda _: range(cores * int(os.environ["WORLD_SIZE"]))
+
+
+def use_attention_kernel(kernel, file):
+    from tests.support import cuda_on_cpu
+
+    cuda_on_cpu.use_attention_kernel(kernel, file)
+
+
+def use_fused_adam():
+    from tests.support import cuda_on_cpu
+
+    cuda_on_cpu.use_fused_adam()
+
+
+def record_first_step(file):
+    from tests.null_gpu.observation import record_first_step
+
+    record_first_step(file)

@@ -68,10 +68,10 @@ def test_a_misspelt_target_is_refused_even_beside_a_right_one(train):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_packed_weights_unpack_as_torchaos_do(shape, dtype):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    packed, group = nf4.quantize(weight, dtype), math.gcd(shape[-2] * shape[-1] // 64, 256)
+    packed, group = nf4.quantize(weight), math.gcd(shape[-2] * shape[-1] // 64, 256)
     expected = torch.stack([to_nf4(each, 64, group).get_original_weight() for each in weight.view(-1, *shape[-2:])])
-    assert len(packed) == nf4.packed_length(shape, dtype)
-    torch.testing.assert_close(nf4.dequantize(packed, shape, False), expected.view(shape).to(dtype))
+    assert len(packed) == nf4.packed_length(shape)
+    torch.testing.assert_close(nf4.dequantize(packed, shape, dtype, False), expected.view(shape).to(dtype))
 
 
 @pytest.mark.parametrize(("kind", "targets"), [("llama", None), ("gpt2", None), ("gpt_oss", ["q_proj", "experts"])])

@@ -5,6 +5,8 @@ from trainmaster.planning.layout import Layout
 from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.workload import Workload
 
+ATTENTION_WORKSPACE_ROWS = 2  # for each token of a pass, at most, in the memory-efficient kernel's backward pass
+
 
 def _everything(work: Workload, megatron: bool) -> tuple[float, float]:
     """Numbers that every tensor rank holds, and numbers that they share out."""
@@ -47,6 +49,8 @@ def _measured(work: Workload, shape: MeasuredShape, recomputation: Recomputation
     held = shape.held("compiled" if work.spec.compiles else "eager", work.length, is_fullest)
     if work.spec.freezes_model and work.spec.compiles:  # frozen experts have no use for their inputs
         held -= shape.measurement.active_share * sum(each.inputs for each in shape.expert_matrices.values())
+    # An expert's adapter needs its input, and the sum of the two outputs is in fp32.
+    held += shape.measurement.active_share * sum(each.inputs + each.outputs for each in work.adapted_experts)
     return held + _of_adapters(work) + 2 * shape.key_width * (work.gathered_keys - 1)
 
 

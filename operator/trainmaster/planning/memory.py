@@ -121,13 +121,12 @@ class _ParameterCounts(NamedTuple):
 
 
 def _restored_bytes(work: Workload) -> float:
-    """Weights that exist only while their layer runs: those unpacked from NF4, and experts with an adapter added."""
-    experts = sum(each.size for each in work.shape.expert_matrices.values())
-    adapted = sum(each.size for each in work.adapted_experts)
+    """Weights that are unpacked from NF4, and exist only while their layer runs."""
     if not work.quantized:
-        return work.number_bytes * 2 * adapted
+        return 0
+    experts = sum(each.size for each in work.shape.expert_matrices.values())
     one_layer = max((each.size for each in work.shape.matrices.values()), default=0)
-    return work.number_bytes * (max(experts, one_layer) * (1 if work.spec.compiles else 2) + 2 * adapted)
+    return work.number_bytes * max(experts, one_layer) * (1 if work.spec.compiles else 2)
 
 
 def training_state_bytes(work: Workload, layout: Layout) -> float:

@@ -27,6 +27,12 @@ bool take_memory(void* key, size_t bytes);
 void release_memory(void* key);
 size_t free_memory();
 
+// Host memory that is registered with CUDA. Both return false where the real calls fail.
+bool pin(void* address, size_t bytes);
+bool unpin(void* address);
+// A real card would silently copy the pages that were there when the range was registered.
+void abort_if_stale(const void* address, size_t bytes);
+
 struct Counters {
   std::atomic<long> syncs, launches, cudnn_plans, pinned_bytes;
 };

@@ -74,6 +74,7 @@ EXPORT const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorInitializationError: return "initialization error";
     case cudaErrorInvalidConfiguration: return "invalid configuration argument";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorHostMemoryAlreadyRegistered: return "part or all of the requested memory range is already mapped";
     default: return "unknown error";
   }
 }
@@ -97,15 +98,19 @@ EXPORT cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
   *address = mmap(nullptr, bytes ?: 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return cudaHostRegister(*address, bytes, 0);
 }
-EXPORT cudaError_t cudaHostRegister(void*, size_t bytes, unsigned) {
-  counters.pinned_bytes += bytes;
-  return cudaSuccess;
+EXPORT cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
+  return pin(address, bytes) ? cudaSuccess : last_error = cudaErrorHostMemoryAlreadyRegistered;
+}
+EXPORT cudaError_t cudaHostUnregister(void* address) {
+  return unpin(address) ? cudaSuccess : last_error = cudaErrorHostMemoryNotRegistered;
 }
 EXPORT cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void*) {
   return answer(attributes, cudaPointerAttributes{});
 }
 // Every number read back is 0, and every single boolean is true. Large buffers stay untouched, and so unmapped.
-EXPORT cudaError_t cudaMemcpyAsync(void* target, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+EXPORT cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+  abort_if_stale(source, bytes);
+  abort_if_stale(target, bytes);
   if (kind == cudaMemcpyDeviceToHost && bytes < 1 << 20) memset(target, bytes == 1, bytes);
   return cudaSuccess;
 }

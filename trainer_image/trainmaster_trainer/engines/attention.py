@@ -11,9 +11,12 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
+from transformers.integrations import sdpa_attention
+
+from trainmaster_trainer.engines.efficient_attention import efficient_attention
 
 PACKED_ATTENTION = "trainmaster_packed"
-_ALIGNED_AT_THE_END = 2  # CausalVariant.LOWER_RIGHT
+_LARGEST_FLASH_HEAD, _HEAD_ALIGNMENT = 256, 8
 # Kernels that take the boundaries of a pack. The memory-efficient one is slower, but runs in fp32 and on a T4.
 VarlenKernel = Literal["flash", "efficient"]
 
@@ -31,18 +34,21 @@ class Pack:
     is_even: bool  # all examples are that long
     kernel: VarlenKernel | None
     boundaries: torch.Tensor
+    host_boundaries: torch.Tensor
     longest: torch.Tensor  # empty. Its first size is the value: a compiled block would specialize on a number
     keys: "GatheredKeys | None" = None
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], limit: int, device: torch.device, kernel: VarlenKernel | None) -> "Pack":
-        ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
         longest = torch.empty(max(2, *lengths), 0, device=device)
-        return cls(lengths, limit, all(length == limit for length in lengths), kernel, ends, longest)
+        is_even = all(length == limit for length in lengths)
+        return cls(lengths, limit, is_even, kernel, ends.to(device, non_blocking=True, copy=True), ends, longest)
 
     def as_forest(self, key_lengths: tuple[int, ...], key_places: torch.Tensor) -> "Pack":
         runs = Pack.of(key_lengths, self.limit, key_places.device, self.kernel)
-        return replace(self, is_even=False, keys=GatheredKeys(key_lengths, key_places, runs.boundaries, runs.longest))
+        keys = GatheredKeys(key_lengths, key_places, runs.boundaries, runs.host_boundaries, runs.longest)
+        return replace(self, is_even=False, keys=keys)
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,21 @@ class GatheredKeys:
     lengths: tuple[int, ...]
     places: torch.Tensor
     boundaries: torch.Tensor
+    host_boundaries: torch.Tensor
     longest: torch.Tensor
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """In fp32, because the gradients of all the branches that share a key are added up in that format."""
         return tensor.transpose(1, 2).float().index_select(1, self.places).to(tensor.dtype).transpose(1, 2)
+
+
+def _suits_flash(query: torch.Tensor, value: torch.Tensor) -> bool:
+    return query.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
+
+
+def _takes_grouped_keys(mask: torch.Tensor | None, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Only the flash kernels do. torch's fallback would hold the whole score matrix."""
+    return mask is None and _suits_flash(key, value) and varlen_kernel(key.device, key.dtype) != "efficient"
 
 
 def _dense(
@@ -69,8 +85,7 @@ def _dense(
     if earlier or has_window:
         mask = torch.ones(length - earlier, length, dtype=torch.bool, device=query.device).tril(earlier)
         mask = mask.triu(earlier + 1 - window) if window else mask
-    if query.is_cuda and (mask is not None or varlen_kernel(query.device, query.dtype) != "flash"):
-        # Only the flash kernels take grouped keys; the fallback would hold the whole score matrix.
+    if query.is_cuda and not _takes_grouped_keys(mask, key, value):
         key, value = _ungrouped(query, key, value)
     grouped = key.shape[1] != query.shape[1]
     output = F.scaled_dot_product_attention(
@@ -93,6 +108,39 @@ def _one_by_one(
     return torch.cat([_dense(*part, *shape, **options) for part in parts], dim=1)
 
 
+def _fused(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pack: Pack,
+    kernel: VarlenKernel,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    keys, size, value_size = pack if pack.keys is None else pack.keys, query.shape[-1], value.shape[-1]
+    scale = size**-0.5 if scale is None else scale
+
+    def tokens_first(tensor: torch.Tensor) -> torch.Tensor:
+        """Zeros at the end of a head change no result. Flash wants one size for all, and DeepSeek has two."""
+        wanted = max(size, value_size) if kernel == "flash" else tensor.shape[-1]
+        padding = wanted + -wanted % _HEAD_ALIGNMENT - tensor.shape[-1]
+        return F.pad(tensor[0].transpose(0, 1), (0, padding)) if padding else tensor[0].transpose(0, 1)
+
+    tensors = [tokens_first(tensor) for tensor in (query, key, value)]
+    if kernel == "efficient":
+        output = efficient_attention(*tensors, pack.host_boundaries, keys.host_boundaries, causal, window, scale)[0]
+    else:
+        # torch's varlen_attn calls this too, but has no dropout, takes grouped keys only in later releases, and may
+        # choose cuDNN, which compiles a kernel for each new shape.
+        sizes = (pack.boundaries, keys.boundaries, pack.longest.shape[0], keys.longest.shape[0])
+        sides = {"window_size_left": window - 1, "window_size_right": 0 if causal else -1} if window else {}
+        flash = torch.ops.aten._flash_attention_forward
+        output = flash(*tensors, *sizes, dropout, causal, False, scale=scale, **sides)[0]
+    return output[None] if output.shape[-1] == value_size else output[None, ..., :value_size]
+
+
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -107,29 +155,20 @@ def attend(
     options = {"dropout_p": dropout, "scale": scale}
     if pack is None:
         return _dense(query, key, value, causal, window, **options)
-    if pack.is_even:
+    window, kernel = window if window and window < pack.limit else None, pack.kernel
+    if kernel and max(query.shape[-1], value.shape[-1]) > _LARGEST_FLASH_HEAD:
+        kernel = "efficient"
+    # That kernel's dropout is for whole batches, and its window only looks back.
+    if kernel == "efficient" and (dropout or (window and not causal)):
+        kernel = None
+    # For rows of one length torch picks the fastest kernel itself, but it would make a mask of a window.
+    if pack.is_even and (not kernel or (not window and _suits_flash(query, value))):
         rows = [tensor[0].unflatten(1, (-1, pack.limit)).transpose(0, 1) for tensor in (query, key, value)]
         return _dense(rows[0], rows[1], rows[2], causal, window, **options).flatten(0, 1)[None]
-    window = window if window and window < pack.limit else None
     if pack.keys is not None:
         key, value = pack.keys.gather(key), pack.keys.gather(value)
-    head_size, keys = query.shape[-1], pack if pack.keys is None else pack.keys
-    sizes = (pack.boundaries, keys.boundaries, pack.longest.shape[0], keys.longest.shape[0])
-    fits = head_size == value.shape[-1] and head_size % 8 == 0
-    if pack.kernel == "flash" and fits and head_size <= 256:
-        # torch's varlen_attn calls this too, but has no dropout, takes grouped keys only in later releases, and may
-        # choose cuDNN, which compiles a kernel for each new shape.
-        tokens_first = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        sides = {"window_size_left": window - 1, "window_size_right": 0 if causal else -1} if window else {}
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(*tokens_first, *sizes, dropout, causal, False, scale=scale, **sides)[0][None]
-    # In some releases of torch this kernel's backward pass forgets the window. Its dropout is for whole batches.
-    if pack.kernel == "efficient" and fits and not (window or dropout):
-        # Its gradients are contiguous, and the compiler expects them laid out as the inputs were.
-        tokens_first = (tensor.transpose(1, 2).contiguous() for tensor in (query, *_ungrouped(query, key, value)))
-        efficient = torch.ops.aten._efficient_attention_forward
-        mask = int(causal) if pack.keys is None else _ALIGNED_AT_THE_END  # flash's mask always is
-        return efficient(*tokens_first, None, *sizes, 0.0, mask, True, scale=scale)[0]
+    if kernel:
+        return _fused(query, key, value, pack, kernel, causal, window, dropout, scale)
     return _one_by_one(query, key, value, pack, causal, window, **options)
 
 
@@ -150,3 +189,5 @@ def _packed_attention(
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+# For padded batches and generation. transformers' own check takes every card and format to have flash.
+sdpa_attention.use_gqa_in_sdpa = _takes_grouped_keys

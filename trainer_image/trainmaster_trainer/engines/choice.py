@@ -4,8 +4,11 @@ import importlib.util
 import warnings
 from collections.abc import Callable
 
+import torch
+
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Plan
+from trainmaster.api.spec import Spec
 from trainmaster_trainer.engines.base import Engine, EngineInputs
 from trainmaster_trainer.engines.fsdp2.engine import Fsdp2Engine
 from trainmaster_trainer.runtime.world import World
@@ -17,6 +20,16 @@ def check_installed(plan: Plan) -> None:
             Reason.INVALID_SPEC,
             "spec.parallelism.engine: megatron-core is not installed. "
             "Install Trainmaster's megatron extra, or use fsdp2.",
+        )
+
+
+def check_torch(spec: Spec, plan: Plan) -> None:
+    is_sharded = plan.data_parallel > plan.replicate
+    if spec.lora and spec.lora.quantize and is_sharded and torch.__version__.startswith("2.11."):
+        raise Failure(
+            Reason.INVALID_SPEC,
+            "spec.lora.quantize: torch 2.11 cannot shard quantized weights. Use an image with torch 2.12 or later, "
+            f"or keep them whole on each rank with parallelism.replicate: {plan.data_parallel}.",
         )
 
 

@@ -10,6 +10,7 @@ from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, StepResult
 from trainmaster_trainer.engines.scaling import LossScale
 from trainmaster_trainer.objectives.base import Factors
+from trainmaster_trainer.runtime.backends import cudnn_attention
 
 
 class SteppingEngine(ABC):
@@ -18,9 +19,7 @@ class SteppingEngine(ABC):
         self.before_update: Callable[[], None] = lambda: None
         self._clip = inputs.spec.optimizer.gradient_clip
         self._scale = LossScale.for_precision(inputs.plan.precision, inputs.spec.training.loss_scale)
-        if not inputs.spec.kind.reads_documents:
-            # Examples differ in length, and cuDNN's attention compiles a kernel for each new shape.
-            torch.backends.cuda.enable_cudnn_sdp(False)
+        self._shapes_repeat = not inputs.shapes_vary
 
     @abstractmethod
     def _accumulate(self, rank_batch: RankBatch, factors: Factors, seed: int) -> tuple[float, float, list[float]]:
@@ -34,15 +33,16 @@ class SteppingEngine(ABC):
 
     @torch.no_grad()
     def evaluate(self, rank_batch: RankBatch) -> list[float]:
-        return self._evaluate(rank_batch, dict.fromkeys(self.objective.total_counts(rank_batch.sizes), 1.0))
+        with cudnn_attention(self._shapes_repeat):
+            return self._evaluate(rank_batch, dict.fromkeys(self.objective.total_counts(rank_batch.sizes), 1.0))
 
     def step(self, rank_batch: RankBatch, learning_rate: float, seed: int) -> StepResult:
         counts = self.objective.total_counts(rank_batch.sizes)
         while True:
             scale = self._scale.value
-            loss, norm, sums = self._accumulate(
-                rank_batch, {name: scale / count for name, count in counts.items()}, seed
-            )
+            factors = {name: scale / count for name, count in counts.items()}
+            with cudnn_attention(self._shapes_repeat):
+                loss, norm, sums = self._accumulate(rank_batch, factors, seed)
             loss, norm = loss / scale, norm / scale
             if math.isfinite(loss) and math.isfinite(norm):
                 self.before_update()

@@ -1,6 +1,7 @@
 """Everything about a model but its weights."""
 
 import copy
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from trainmaster.planning.plan import DEFAULT_SEQUENCE_LENGTH
 from trainmaster.planning.shapes import Shape
 from trainmaster_trainer.models.anatomy import expert_modules
 from trainmaster_trainer.models.config import load_config
+from trainmaster_trainer.models.experts import GROUPED_EXPERTS
 from trainmaster_trainer.models.families import Family, family_of
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.measuring import measure
@@ -77,6 +79,12 @@ class ModelDescription:
         return self.family.is_encoder
 
     @property
+    def drops_attention(self) -> bool:
+        """Whether attention may have dropout. Some models have one rate for all their layers."""
+        rates = self.text_config.to_dict().items()
+        return any(re.search("att.*drop|^dropout", key) and isinstance(rate, float) and rate for key, rate in rates)
+
+    @property
     def stop_tokens(self) -> list[int]:
         """Where the source's generation stops."""
         stated = getattr(self.generation or self.text_config, "eos_token_id", None)
@@ -117,7 +125,7 @@ class ModelDescription:
         with torch.device("meta"):
             model = auto.from_config(config, dtype=dtype)
         if expert_modules(model):
-            model.set_experts_implementation("grouped_mm")
+            model.set_experts_implementation(GROUPED_EXPERTS)
         return model
 
     def check_builds(self, overrides: Json) -> None:

@@ -101,6 +101,17 @@ class ModelFiles:
                 except RemoteEntryNotFoundError as error:
                     raise self._lacks(name) from error
 
+    def download_bytes(self) -> int:
+        """How much of a pod's disk fetch_weights would fill."""
+        names = self._weight_names(_SINGLE)
+        if not self._repository:
+            return 0 if self._folder.is_local else sum((self._folder / name).size() for name in names)
+        if (files := self._cached(names)) and files.is_whole():
+            return 0
+        with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
+            urls = [hf_hub_url(self._repository, name, revision=self.revision) for name in names]
+            return sum(get_hf_file_metadata(url).size or 0 for url in urls)
+
     def fill_cache(self) -> None:
         for patterns in (_DESCRIPTION, self._weight_names(_SINGLE)):
             if (files := self._cached(patterns)) and not files.is_whole():

@@ -19,7 +19,8 @@ _LENGTHS = (256, 512)  # two, to tell what grows with the length
 _HELD: tuple[Held, ...] = ("eager", "compiled", "selective", "widest")
 _KEPT_WHEN_SELECTIVE = {"linear", "addmm", "scaled_dot_product_attention"}
 # A compiler fuses all else, and keeps what goes into and comes out of these.
-_PRODUCTS = {*_KEPT_WHEN_SELECTIVE, "matmul", "__matmul__", "bmm", "baddbmm", "einsum", "conv1d", "_grouped_mm"}
+_PRODUCTS = {*_KEPT_WHEN_SELECTIVE, "matmul", "__matmul__", "bmm", "baddbmm", "einsum", "conv1d"}
+_PRODUCTS |= {"grouped_product.default"}
 _STAND_INS = {"__bool__": False, "item": 0, "__int__": 0}  # a meta tensor has no values
 
 

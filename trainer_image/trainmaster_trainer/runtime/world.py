@@ -17,6 +17,8 @@ from trainmaster.api.placement import Resources
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.units import amount
 from trainmaster_trainer.runtime import liveness
+from trainmaster_trainer.runtime.backends import use_safe_kernels
+from trainmaster_trainer.runtime.cores import granted_cores
 from trainmaster_trainer.runtime.failures import name_failure
 
 # Waiting for a peer that downloads, tokenizes or exports is no fault. A dead peer closes its socket at once.
@@ -33,6 +35,7 @@ class World:
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.node, self.nodes = self.rank // resources.ranks_per_node, self.size // resources.ranks_per_node
         self.device = self._claim_device(resources)
+        use_safe_kernels()
         # Peers may still be waiting for a node or an image; runPolicy.startTimeout bounds that.
         store = dist.TCPStore(
             os.environ["MASTER_ADDR"] if self.size > 1 else "127.0.0.1",
@@ -79,9 +82,10 @@ class World:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         share = cores // neighbours
         self.node_cores = max(1, cores * resources.ranks_per_node // neighbours)
-        if resources.cpu is not None:
-            share = min(share, math.ceil(amount(resources.cpu)) // resources.ranks_per_node)
-            self.node_cores = max(1, min(self.node_cores, math.ceil(amount(resources.cpu))))
+        stated = None if resources.cpu is None else math.ceil(amount(resources.cpu))
+        for most in (each for each in (stated, granted_cores()) if each is not None):
+            share = min(share, most // resources.ranks_per_node)
+            self.node_cores = max(1, min(self.node_cores, most))
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, share))
 

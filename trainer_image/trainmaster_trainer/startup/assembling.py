@@ -18,6 +18,7 @@ from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import FirstWeights
 from trainmaster_trainer.objectives.balancing import with_routing
 from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.runtime.backends import use_flash_attention_3
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.startup.identity import Identity
@@ -62,7 +63,12 @@ class Assembly:
             adapter = self.adapter if starts_elsewhere else None  # the reference is the model as it starts
             return ShardedFrozenModel(EngineInputs(spec, plan, model, world, objective, adapter, weights, None, warn))
 
-        objective.prepare(ObjectiveSetup(load_second_model, corpus, self.fingerprint, output, world))
+        drops = spec.kind.has_dropout and self.model.drops_attention
+        if not drops and (remark := use_flash_attention_3(world.device)):
+            self.reporter.say(remark)
+        # A reference's scores are of use only to a model that rounds as it did.
+        identity = self.fingerprint | {"training.precision": plan.precision}
+        objective.prepare(ObjectiveSetup(load_second_model, corpus, identity, output, world))
         gc.collect()  # a second model that the objective has not kept goes before this one comes
         torch.cuda.empty_cache()
         is_all_saved = not (self.adapter or earlier.get("needsSource") or towers(self.model.skeleton()))

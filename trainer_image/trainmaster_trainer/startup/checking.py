@@ -8,6 +8,7 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.base import Adapter
+from trainmaster_trainer.engines.choice import check_torch
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.record import check_same_run, find_run, has_results
 from trainmaster_trainer.runtime.world import World
@@ -45,5 +46,6 @@ def check_job(spec: Spec, volumes: dict[str, str], root: StoragePath, world: Wor
     if "plan" in earlier and world.on_leader(lambda: has_results(root)):
         planner = planner.keeping(earlier["plan"]["engine"])
     plan = admit(planner).plan
+    check_torch(spec, plan)
     fingerprint = identity.fingerprint(spec, plan.engine, model.sequence_length)
     return Checked(identity, model, second, adapter, planner.keeping(plan.engine), plan, fingerprint)

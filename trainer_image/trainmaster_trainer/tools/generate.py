@@ -28,6 +28,7 @@ from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import FirstWeights
 from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.replacing import read_export
+from trainmaster_trainer.runtime.backends import use_safe_kernels
 from trainmaster_trainer.startup.identity import find_model
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.tasks.classification import texts_of
@@ -36,6 +37,7 @@ from trainmaster_trainer.tasks.classification import texts_of
 def generate(location: str, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    use_safe_kernels()
     root = locate(location.rstrip("/"), volumes)
     if root.name in ("model", "adapter") and not (root / "run.json").exists():
         root = root.parent

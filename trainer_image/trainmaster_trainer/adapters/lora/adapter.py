@@ -126,7 +126,7 @@ class LoraAdapter:
             if parameter.requires_grad or self._is_whole(name):  # PEFT gives them the frozen layer's format
                 parameter.requires_grad_().data = parameter.data.float()
             elif shape := self._shapes.get(plain_name(name)):
-                parameter.data = parameter.new_empty(nf4.packed_length(shape, parameter.dtype))
+                parameter.data = parameter.new_empty(nf4.packed_length(shape), dtype=torch.uint8)
                 if len(shape) == 2:
                     # With dropout the adapter has other inputs than the layer, so PEFT's wrapper stays in charge.
                     owner = name if self._config.lora_dropout else plain_name(name)
@@ -143,7 +143,7 @@ class LoraAdapter:
             return self._first[name][...]
         if ".lora_" not in name:
             whole = weights.whole(plain_name(name))
-            return nf4.quantize(whole, self._dtype) if plain_name(name) in self._shapes else whole
+            return nf4.quantize(whole) if plain_name(name) in self._shapes else whole
         if ".lora_B." in name:
             return torch.zeros(shape)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "weights", name))
@@ -152,14 +152,16 @@ class LoraAdapter:
     def merged(self, tensors: Tensors) -> Tensors:
         """A quantized base is merged as it was trained on, so the result gives the trained logits."""
         plain = {plain_name(name): tensor for name, tensor in tensors.items() if ".lora_" not in name}
-        plain |= {name: nf4.dequantize(plain[name], self._shapes[name], False) for name in plain.keys() & self._shapes}
+        for name in plain.keys() & self._shapes:
+            plain[name] = nf4.dequantize(plain[name], self._shapes[name], self._dtype, False)
         for name, wrapper in self._wrappers.items():
             if f"{name}.lora_A.default.weight" not in tensors:
                 continue
             down, up = (tensors[f"{name}.lora_{part}.default.weight"] for part in "AB")
             key = f"{plain_name(name)}.{getattr(wrapper, 'parameter_name', 'weight')}"
             if plain[key].ndim == 3:
-                update = torch.bmm(*expert_factors(down, up, len(plain[key]), wrapper.get_base_layer().is_transposed))
+                down, up = expert_factors(down, up, len(plain[key]))
+                update = down @ up if wrapper.get_base_layer().is_transposed else up.mT @ down.mT
             else:
                 update = (up @ down).t() if wrapper.fan_in_fan_out else up @ down
             plain[key] = update.mul_(wrapper.scaling["default"]).add_(plain[key])

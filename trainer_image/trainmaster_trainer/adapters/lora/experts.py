@@ -1,52 +1,63 @@
-"""Runs experts whose weights are adapted or quantized, without keeping a second copy of them for the backward pass."""
+"""Runs experts whose weights are adapted or quantized."""
 
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from trainmaster_trainer.adapters.lora import nf4
+from trainmaster_trainer.models.experts import project, run_experts
+from trainmaster_trainer.models.grouped import grouped_product
+
+_RANK_ALIGNMENT = 8  # of torch's grouped product
 
 
-def expert_factors(down: torch.Tensor, up: torch.Tensor, count: int, is_transposed: bool) -> tuple[torch.Tensor, ...]:
-    """From PEFT's two matrices: two for each expert, whose product has the shape of its weight."""
-    down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
-    return (down.mT, up.mT) if is_transposed else (up, down)
+def expert_factors(down: torch.Tensor, up: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """From PEFT's two matrices: (experts, inputs, rank) and (experts, rank, outputs)."""
+    return down.unflatten(0, (count, -1)).mT, up.unflatten(1, (-1, count)).permute(2, 1, 0)
 
 
-class _WithWeights:
-    """Stands in for the module in its own forward pass."""
-
-    def __init__(self, experts: Any, weights: dict[str, torch.Tensor]) -> None:
-        self._experts, self._weights = experts, weights
-
-    def __getattr__(self, name: str) -> Any:
-        return self._weights[name] if name in self._weights else getattr(self._experts, name)
+def _update(wrapper: Any, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    down, up = (part["default"].weight.to(rows.dtype) for part in (wrapper.lora_A, wrapper.lora_B))
+    down, up = expert_factors(down, up, ends.shape[0])
+    down, up = (F.pad(each, (0, 0, 0, -up.shape[1] % _RANK_ALIGNMENT)).contiguous() for each in (down.mT, up))
+    return grouped_product(grouped_product(rows, down.mT, ends) * wrapper.scaling["default"], up, ends)
 
 
-def _forward(experts: Any, wrappers: list[Any], *inputs: Any, **named: Any) -> Any:
-    fused = torch.compiler.is_compiling()
-    weights = {name: nf4.dequantize(getattr(experts, name), shape, fused) for name, shape in experts.packed_shapes}
-    for wrapper in wrappers:
-        name, down, up = wrapper.parameter_name, wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
-        weight = weights.get(name, getattr(experts, name))
-        factors = expert_factors(down.to(weight.dtype), up.to(weight.dtype), weight.shape[0], experts.is_transposed)
-        weights[name] = torch.baddbmm(weight, factors[0], factors[1], alpha=wrapper.scaling["default"])
-    return type(experts).forward(_WithWeights(experts, weights), *inputs, **named)
+def _forward(experts: Any, wrappers: list[Any], *inputs: Any, **named: Any) -> torch.Tensor:
+    dtype, shapes = (inputs[0] if inputs else named["hidden_states"]).dtype, dict(experts.packed_shapes)
+
+    def projection(name: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        weights = getattr(experts, name)
+        if name in shapes:
+            weights = nf4.dequantize(weights, shapes[name], dtype, torch.compiler.is_compiling())
+        rows = rows.to(weights.dtype)
+        output = project(experts, weights, rows, ends)
+        for wrapper in wrappers:
+            if wrapper.parameter_name == name:
+                # In 16 bits a small update would be rounded away, whether added to the weights or to their output.
+                output = output.float() + _update(wrapper, rows, ends)
+        return output
+
+    return run_experts(experts, *inputs, **named, projection=projection)  # type: ignore[misc]
 
 
-def _recomputed(outermost: Any, *inputs: Any, **named: Any) -> Any:
+def _in_place_of(outermost: Any, *inputs: Any, **named: Any) -> torch.Tensor:
     wrappers: list[Any] = []
     experts = outermost
     while hasattr(experts, "base_layer"):
         wrappers, experts = [*wrappers, experts], experts.base_layer
+    if not experts.packed_shapes:
+        return _forward(experts, wrappers, *inputs, **named)
+    # Recomputed, so that the unpacked weights are not kept for the backward pass.
     return checkpoint(lambda *given: _forward(experts, wrappers, *given, **named), *inputs, use_reentrant=False)
 
 
 def take_over(outermost: Any, experts: Any, packed_shapes: dict[str, tuple[int, ...]]) -> None:
-    """`outermost`: the experts, or PEFT's wrapper of them, whose own way of adding the update cannot be compiled."""
+    """`outermost`: the experts, or PEFT's wrapper of them, which would add the update to the weights."""
     if packed_shapes or outermost is not experts:
         # The compiler would build a graph for each layer if the partial held these, or were a bound method.
         experts.packed_shapes = tuple(packed_shapes.items())
-        outermost.forward = partial(_recomputed, outermost)
+        outermost.forward = partial(_in_place_of, outermost)

@@ -1,7 +1,8 @@
 """Frozen matrices in 4-bit NormalFloat, as torchao quantizes them.
 
-A matrix's codes and scales are one flat parameter, whose bytes pose as numbers of the model's format. FSDP then
-shards it over any number of ranks, which torchao's own tensor allows only for some sizes.
+A matrix's codes and scales are one flat parameter of bytes. FSDP then shards it over any number of ranks, which
+torchao's own tensor allows only for some sizes. The bytes must not pose as floats: CUDA's copies rewrite those that
+look like NaN.
 """
 
 import functools
@@ -23,11 +24,11 @@ def _sizes(shape: Sequence[int]) -> list[int]:
     return [4, 4 * blocks // math.gcd(blocks, _GROUP), blocks * BLOCK // 2, blocks, -blocks % 4]
 
 
-def packed_length(shape: Sequence[int], dtype: torch.dtype) -> int:
-    return math.prod(shape[:-2]) * sum(_sizes(shape)) // dtype.itemsize
+def packed_length(shape: Sequence[int]) -> int:
+    return math.prod(shape[:-2]) * sum(_sizes(shape))
 
 
-def quantize(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def quantize(weight: torch.Tensor) -> torch.Tensor:
     """Of experts, each is quantized by itself."""
     parts, sizes = [], _sizes(weight.shape)
     for matrix in weight.reshape(-1, *weight.shape[-2:]):
@@ -37,7 +38,7 @@ def quantize(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
             *(piece.new_empty(piece.numel()).copy_(piece.flatten()).view(torch.uint8) for piece in pieces),
             done.quantized_data.new_zeros(sizes[4]),
         ]
-    return torch.cat(parts).view(dtype)
+    return torch.cat(parts)
 
 
 @functools.cache
@@ -56,16 +57,16 @@ _fused_decode = functools.cache(lambda: torch.compile(_decode))
 
 # Operators, so that a compiler cannot keep the unpacked weights for the backward pass.
 @torch.library.custom_op("trainmaster::nf4_weight", mutates_args=())
-def dequantize(packed: torch.Tensor, shape: Sequence[int], fused: bool) -> torch.Tensor:
+def dequantize(packed: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, fused: bool) -> torch.Tensor:
     sizes = _sizes(shape)
-    mean, factors, codes, scales, _ = packed.view(torch.uint8).view(-1, sum(sizes)).split(sizes, dim=1)
+    mean, factors, codes, scales, _ = packed.view(-1, sum(sizes)).split(sizes, dim=1)
     mean, factors = mean.view(torch.float32)[..., None], factors.view(torch.float32)[..., None]
     scales = (scales.view(torch.int8).unflatten(1, (factors.shape[1], -1)) / factors + mean).view(-1, 1)
     codes = codes.reshape(-1, BLOCK // 2)
     if fused:
         for rows in (codes, scales):
             torch._dynamo.maybe_mark_dynamic(rows, 0)
-    return (_fused_decode() if fused else _decode)(_pairs(packed.device, packed.dtype), codes, scales).view(*shape)
+    return (_fused_decode() if fused else _decode)(_pairs(packed.device, dtype), codes, scales).view(*shape)
 
 
 @torch.library.custom_op("trainmaster::nf4_product", mutates_args=())
@@ -78,7 +79,7 @@ def product(
     more: list[torch.Tensor],
 ) -> torch.Tensor:
     """`more`: nothing, or two matrices whose product is added in place."""
-    weight = dequantize(packed, shape, fused)
+    weight = dequantize(packed, shape, inputs.dtype, fused)
     output = inputs @ (weight.t() if transpose else weight)
     return output.addmm_(*more) if more else output
 
@@ -105,7 +106,7 @@ def adapted_gradients(
 adapted_gradients.register_fake(
     lambda *given: tuple(given[-1][place].new_empty(given[-1][place].shape) for place in (0, 2, 3))
 )
-dequantize.register_fake(lambda packed, shape, fused: packed.new_empty(*shape))
+dequantize.register_fake(lambda packed, shape, dtype, fused: packed.new_empty(*shape, dtype=dtype))
 product.register_fake(
     lambda inputs, packed, shape, transpose, *_: inputs.new_empty(inputs.shape[0], shape[not transpose])
 )

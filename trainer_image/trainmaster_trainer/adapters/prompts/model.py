@@ -11,6 +11,7 @@ from trainmaster.planning.templates import Template
 from trainmaster_trainer.adapters.prompts.filling import Filler, embed
 from trainmaster_trainer.adapters.prompts.table import PromptTable
 from trainmaster_trainer.data.rows import Columns, Row
+from trainmaster_trainer.runtime.backends import cudnn_attention
 from trainmaster_trainer.storage.locations import locate
 
 
@@ -46,6 +47,7 @@ class PromptedModel:
         tokens = torch.tensor([filled.tokens], device=device)
         return embed(tokens, self.model.get_input_embeddings(), self._table.vectors[task].to(device), vocabulary)
 
+    @cudnn_attention(False)
     def generate(self, row: dict[str, Any], task: str | None = None, max_tokens: int = 128) -> str:
         """The greedy answer to a row that lacks its answer field."""
         length = self._table.sequence_length

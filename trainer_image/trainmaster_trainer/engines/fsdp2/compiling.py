@@ -23,7 +23,7 @@ _KEPT_WHEN_SELECTIVE = [
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._flash_attention_forward.default,
-    _aten._efficient_attention_forward.default,
+    torch.ops.trainmaster.efficient_attention.default,
 ]
 
 
@@ -31,8 +31,7 @@ def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: A
     """Leaves only the counts of tokens and examples open. With every size open, compiling takes minutes longer."""
     for value in tree_leaves((hidden, others, named)):
         if isinstance(value, Pack):
-            keys = [value.keys.places, value.keys.boundaries, value.keys.longest] if value.keys else []
-            for tensor in (value.boundaries, value.longest, *keys):
+            for tensor in filter(torch.is_tensor, (*vars(value).values(), *vars(value.keys or value).values())):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         elif isinstance(value, torch.Tensor) and value.shape[1:2] == hidden.shape[1:2]:
             torch._dynamo.maybe_mark_dynamic(value, [1] if packed else [0, 1])

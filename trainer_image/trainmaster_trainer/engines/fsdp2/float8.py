@@ -46,7 +46,8 @@ def convert_blocks(model: Any, warn: Callable[[str], None]) -> list[Any]:
         raise Failure(Reason.INVALID_SPEC, f"spec.training.precision: {need}, and this model has none. Use bf16-mixed.")
     if len(aligned) < len(linear):
         warn(f"{len(linear) - len(aligned)} of {len(linear)} layers stay in bf16: {need}.")
-    config = Float8LinearConfig()
+    # A power of two changes no rounding, so an example's result hardly depends on what it is packed with.
+    config = Float8LinearConfig(round_scales_to_power_of_2=True)
     product = partial(_product, (Float8Linear(1, 1, device="meta", config=config).linear_mm_config, config))
     for layer in aligned:
         if not hasattr(layer, "product"):  # a split layer already calls it

@@ -18,7 +18,9 @@ class ShardedFrozenModel:
     def __init__(self, inputs: EngineInputs) -> None:
         """It is sharded over the ranks of each copy, whatever else the plan does to the model that is trained."""
         plain = {"tensor": 1, "data_parallel": inputs.world.size, "keep_gathered": False}
-        precision = "bf16-mixed" if inputs.plan.precision == "fp8-mixed" else inputs.plan.precision
+        # A teacher should be exact. A reference must round as the policy does, or its errors would count as rewards.
+        is_exact = inputs.plan.precision == "fp8-mixed" and inputs.spec.distillation
+        precision = "bf16-mixed" if is_exact else inputs.plan.precision
         plan = inputs.plan.model_copy(update=plain | {"activation_checkpointing": "none", "precision": precision})
         self._sharded, self._device = ShardedModel(replace(inputs, plan=plan), frozen=True), inputs.world.device
         self._sharded.speed_up(want_packing=inputs.spec.training.packing is not False)

@@ -29,7 +29,8 @@ def load_for_inference(
     if adapter:
         adapter.attach(module)
     for parameter in module.parameters():
-        parameter.data = parameter.data.to(dtype)
+        if parameter.is_floating_point():  # and not quantized
+            parameter.data = parameter.data.to(dtype)
     if shards > 1:
         mesh = init_device_mesh(device.type, (shards,))
         for part in (*find_blocks(module), module):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import mmap
+import weakref
 from typing import Any
 
 import torch
@@ -16,14 +17,23 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _buffers_for(state: dict[str, Any], pinned: bool) -> dict[str, Any]:
+def _pin(block: mmap.mmap, device: torch.device, owner: object) -> None:
+    """While the owner lives. CUDA would take whatever is next mapped at a registered address for the old pages."""
+    address, runtime = torch.frombuffer(block, dtype=torch.uint8).data_ptr(), torch.cuda.cudart()
+    torch.cuda.check_error(int(runtime.cudaHostRegister(address, len(block), 0)))
+
+    def unpin(_still_mapped: mmap.mmap) -> None:
+        with torch.cuda.device(device):  # the collector may run on any thread
+            torch.cuda.check_error(int(runtime.cudaHostUnregister(address)))
+
+    weakref.finalize(owner, unpin, block).atexit = False
+
+
+def _buffers_for(state: dict[str, Any]) -> tuple[dict[str, Any], mmap.mmap]:
     """Cut from one block of the exact size. torch's pinned allocator would round each up to a power of two."""
     tensors, structure = tree_flatten(state)
     starts = [0, *itertools.accumulate(_ALIGNMENT * (_local(each).nbytes // _ALIGNMENT + 1) for each in tensors)]
     block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
-    if pinned:
-        address = torch.frombuffer(block, dtype=torch.uint8).data_ptr()
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, len(block), 0)))
 
     def buffer_for(tensor: torch.Tensor, start: int) -> torch.Tensor:
         own = _local(tensor)
@@ -32,7 +42,7 @@ def _buffers_for(state: dict[str, Any], pinned: bool) -> dict[str, Any]:
         buffer = buffer.view(own.shape)
         return DTensor(buffer, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else buffer
 
-    return tree_unflatten(map(buffer_for, tensors, starts), structure)
+    return tree_unflatten(map(buffer_for, tensors, starts), structure), block
 
 
 class HostCopy:
@@ -44,7 +54,10 @@ class HostCopy:
 
     @torch.no_grad()
     def of(self, state: dict[str, Any]) -> dict[str, Any]:
-        self._buffers = self._buffers or _buffers_for(state, pinned=self._stream is not None)
+        if not self._buffers:
+            self._buffers, block = _buffers_for(state)
+            if self._stream:
+                _pin(block, self._stream.device, self)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             for buffer, tensor in zip(tree_leaves(self._buffers), tree_leaves(state), strict=True):
                 _local(buffer).copy_(_local(tensor), non_blocking=True)

@@ -27,18 +27,18 @@ class DistributedAdamW:
     def _prepare_adam(self) -> None:
         """Also after a load, which brings the saved settings along, and one step counter for all tensors to share."""
         settings, adam = self._settings, self.megatron.optimizer
+        is_torchs = isinstance(adam, torch.optim.AdamW)  # or else Transformer Engine's, which counts steps by group
         for group in adam.param_groups:
             group.update(
                 betas=tuple(settings.betas), eps=settings.epsilon, weight_decay=settings.weight_decay * group["wd_mult"]
             )
-            if isinstance(adam, torch.optim.AdamW):  # and not Transformer Engine's
-                group["fused"] = True
-                for shard in group["params"]:
-                    state = adam.state[shard]
-                    state.update(
-                        {key: torch.zeros_like(shard) for key in ("exp_avg", "exp_avg_sq") if key not in state}
-                    )
+            # Made now, not at the first update, which a save may come before.
+            for shard in group["params"]:
+                state = adam.state[shard]
+                state.update({key: torch.zeros_like(shard) for key in ("exp_avg", "exp_avg_sq") if key not in state})
+                if is_torchs:
                     state["step"] = torch.tensor(float(state.get("step", 0)), device=shard.device)
+            group.update({"fused": True} if is_torchs else {"step": group.get("step", 0)})
 
     @torch.no_grad()
     def squared_gradient_norm(self) -> torch.Tensor | float:
