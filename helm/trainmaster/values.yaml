@@ -34,6 +34,7 @@ jobs: {}
   # cards: {}                       # name: {memory, resource, nodeLabels}
   # tolerations: []                 # of every GPU pod
   # podTemplate: {}                 # merged in before the job's own
+  # preparation: {cpu: 4}           # defaults for spec.preparation
   # gangScheduler: volcano          # or coscheduling
   # labels: [team, project]         # those of a TrainingJob that reach its pods and metrics
   # modelCache: hub-models          # a ReadWriteMany claim of this name, in each namespace that has one

@@ -90,13 +90,22 @@ def test_an_operator_restart_neither_adds_nor_loses_an_attempt(cluster, team):
 
 def test_what_keeps_pods_from_starting_is_named_and_released(cluster, team):
     limit = {"runPolicy": {"startTimeout": "25s"}}
+    hasty = {"runPolicy": {"startErrorTimeout": "10s"}}  # startTimeout is an hour
     jobs = {
-        "ImagePullFailed.*hots": scripted_job(SUCCEED, "a", image="localhost/hots:test", **limit),
-        "secret .nothing. not found": scripted_job(SUCCEED, "b", envFrom=[{"secretRef": {"name": "nothing"}}], **limit),
+        "ImagePullFailed.*hots": scripted_job(SUCCEED, "a", image="localhost/hots:test", **hasty),
+        "secret .nothing. not found": scripted_job(SUCCEED, "b", envFrom=[{"secretRef": {"name": "nothing"}}], **hasty),
+        "FailedMount.*configmap .absent. not found": (unmountable := scripted_job(SUCCEED, "f", **hasty)),
+        "FailedCreatePodSandBox": (no_sandbox := scripted_job(SUCCEED, "g", **hasty)),
         "Unschedulable": scripted_job(SUCCEED, "c", resources={"gpu": {"type": "b200"}}, **limit),
         "PodsRefused.*violates PodSecurity": scripted_job(
             SUCCEED, "d", runPolicy=limit["runPolicy"] | {"launcher": "job"}
         ),
+    }
+    pod = unmountable["spec"]["podTemplate"]["spec"]
+    pod["volumes"] = [{"name": "rows", "configMap": {"name": "absent"}}]
+    pod["containers"][0]["volumeMounts"] = [{"name": "rows", "mountPath": "/rows"}]
+    no_sandbox["spec"]["podTemplate"]["spec"]["securityContext"] = {
+        "sysctls": [{"name": "net.ipv4.ip_local_port_range", "value": "none"}]
     }
     jobs["PodsRefused.*violates PodSecurity"]["spec"]["podTemplate"]["spec"]["hostPID"] = True
     for job in (*jobs.values(), scripted_job(SUCCEED, "e", output={"location": "pvc://modles/x"})):

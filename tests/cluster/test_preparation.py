@@ -54,7 +54,9 @@ def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team,
         "large": ("DoesNotFit", {"model": {"source": "pvc://models/large"}}),
     }
     for name, (_, changes) in jobs.items():
-        team.apply(tiny_job(name, **ON_A_GPU, **changes, output={"location": f"pvc://models/{name}"}))
+        job = tiny_job(name, **ON_A_GPU, **changes, output={"location": f"pvc://models/{name}"})
+        job["spec"]["podTemplate"]["spec"] |= {"runtimeClassName": "nvidia", "nodeSelector": {"pool": "not-yet-up"}}
+        team.apply(job)
     statuses = {name: team.finish(name, "Failed") for name in jobs}
     hub.kill()
     assert {name: (status["reason"], reasons(status)) for name, status in statuses.items()} == {

@@ -1,14 +1,15 @@
 """Jobs under Kueue, through both launchers."""
 
+import contextlib
 import json
 import time
 
 import pytest
 
 from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
-from tests.cluster.jobs import SLEEP, endless_job, labelled, manifest_of, reasons, say, scripted_job, step_of
-from tests.support.jobs import read_rows
-from tests.support.marks import one_launcher
+from tests.cluster.jobs import SLEEP, endless_job, labelled, manifest_of, reasons, say, scripted_job, step_of, tiny_job
+from tests.support.jobs import read_rows, with_faults
+from tests.support.marks import one_launcher, sampled
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -23,7 +24,7 @@ ALL_THE_QUOTA = {"nodes": 2, "cpu": "300m"}
 def queue(cluster, team):
     """Makes the team's LocalQueue `research`, with 600m of CPU in each flavor."""
 
-    def make(**flavors):
+    def make(disk=None, **flavors):
         """Each is a product, and a number of GPUs."""
         offers, objects = [], [manifest_of(KUEUE, "WorkloadPriorityClass", "high", value=100)]
         for name, (product, gpus) in (flavors or {"any": (None, 0)}).items():
@@ -31,6 +32,7 @@ def queue(cluster, team):
                 manifest_of(KUEUE, "ResourceFlavor", name, spec={"nodeLabels": {PRODUCT: product}} if product else {})
             )
             quotas = {"cpu": "600m", "memory": "100Gi", "nvidia.com/gpu": gpus}
+            quotas |= {"ephemeral-storage": disk} if disk else {}
             offers.append(
                 {"name": name, "resources": [{"name": key, "nominalQuota": size} for key, size in quotas.items()]}
             )
@@ -65,6 +67,58 @@ def test_a_job_is_admitted_on_its_own_card_only_and_all_its_pods_on_one(cluster,
         assert reasons(team.finish(name)) == ["Completed"]
         assert [each["count"] for each in workload_of(team, name)["spec"]["podSets"]] == [nodes]
     assert {pod["spec"]["nodeSelector"][PRODUCT] for pod in team.items("pods")} == {H100}
+
+
+@pytest.mark.parametrize("integration", sampled(["off", "on"], "off"))
+def test_a_gpu_job_is_prepared_off_the_gpus_and_no_training_pod_runs_unadmitted(cluster, team, queue, integration):
+    def set_gpu_quota(gpus):
+        queue(h100=(H100, gpus), a100=(A100, 0), cpu=(None, 0))
+
+    cluster.advertise_gpus(node1="none", node2=H100)
+    set_gpu_quota(0)
+    on_a_gpu = {"cpu": "100m", "gpu": {"type": "h100-sxm"}}
+    job = tiny_job(
+        resources=on_a_gpu,
+        training={"maxSteps": 2, "precision": "fp32", "compile": False},
+        env=with_faults({"*": [["cpu_for_a_gpu"]]}),
+        runPolicy={"launcher": "pytorchjob" if integration == "on" else "auto"},
+    )
+    with cluster.kueue_without_pytorchjobs() if integration == "off" else contextlib.nullcontext():
+        team.apply(labelled(job, queue_name="research"))
+        team.apply(queued(SUCCEED, "pytorchjob", "other", on_a_gpu))
+        (pod, *_) = wait_for(lambda: [pod for pod in team.items("pods") if pod["spec"].get("nodeName")])
+        assert ("prepare" in pod["metadata"]["name"], pod["spec"].get("nodeSelector", {})) == (True, {})
+        assert pod["spec"]["nodeName"] == "node1"
+        assert says(team, "insufficient quota for nvidia.com/gpu")["preparation"]["reason"] == "Prepared"
+        says(team, "kubeflow.org/pytorchjob" if integration == "off" else "insufficient quota", "other")
+        scheduled = [each["involvedObject"]["name"] for each in team.items("events") if each["reason"] == "Scheduled"]
+        assert scheduled == [pod["metadata"]["name"]]
+
+        set_gpu_quota(2)
+        status = team.finish("demo")
+        assert (reasons(status), step_of(status)) == (["Completed"], 2)
+        if integration == "off":
+            assert team.status("other")["phase"] == "Queued"
+            team.patch("other", runPolicy={"launcher": "auto"})
+        team.finish("other")
+    assert [pod["spec"]["nodeSelector"] for pod in team.items("pods")] == [{PRODUCT: H100}] * 2
+
+
+def test_a_queue_of_gpu_flavors_alone_starts_no_node_to_prepare_and_is_asked_only_for_disk_that_it_covers(
+    cluster, team, queue
+):
+    cluster.advertise_gpus(node1="none", node2=H100)
+    for name, disk in (("uncovered", None), ("covered", "100Gi")):
+        queue(disk, h100=(H100, 2))
+        time.sleep(2 * bool(disk))  # the operator keeps what it has read for so long
+        resources = {"cpu": "100m", "memory": "64Mi", "gpu": {"type": "h100-sxm"}}
+        job = queued(SUCCEED, "auto", name, resources, {"prepare": "always"})
+        job["spec"]["model"] = {"source": "hf://meta-llama/Llama-3.2-1B"}
+        team.apply(job)
+        status = team.finish(name)
+        assert (status["preparation"].get("queue"), status["attempts"][0]["queue"]) == (None, "research")
+    requests = [pod["spec"]["containers"][0]["resources"]["requests"] for pod in team.items("pods")]
+    assert [each.get("ephemeral-storage") for each in requests] == ["4Gi", None]
 
 
 @one_launcher("job")

@@ -1,5 +1,6 @@
 """What an admin's settings and a namespace's rules do to a job's pods."""
 
+import contextlib
 import itertools
 import json
 from datetime import datetime
@@ -15,6 +16,7 @@ from trainmaster.api.reasons import Failure
 from trainmaster.api.site import Site, Sites
 from trainmaster.api.status import Status
 from trainmaster.api.units import amount
+from trainmaster.controller import namespace_reader
 from trainmaster.controller.namespace_reader import bounds_on, gpus_of_claim
 from trainmaster.planning.gpus import CARDS
 from trainmaster.reconcile.admission import admit_job, new_attempt
@@ -144,10 +146,71 @@ def test_kueues_labels_and_annotations_go_where_it_reads_them():
     metadata = {"labels": labels, "annotations": topology | provisioning | {"kueue.x-k8s.io/job-min-parallelism": "1"}}
     child = rendered({"queue": "other"}, metadata)[-1]
     assert labels.items() <= child["metadata"]["labels"].items()
-    assert (child["metadata"]["annotations"], child["spec"]["template"]["metadata"]["annotations"]) == (
-        provisioning,
-        topology,
-    )
+    of_pods = {
+        key: text for key, text in child["spec"]["template"]["metadata"]["annotations"].items() if "kueue" in key
+    }
+    assert (child["metadata"]["annotations"], of_pods) == (provisioning, topology)
+
+
+def test_no_service_mesh_injects_its_proxy_unless_the_job_asks():
+    metadata = rendered()[-1]["spec"]["template"]["metadata"]
+    annotations, labels = metadata.get("annotations", {}), metadata["labels"]
+    assert [annotations.get(key) for key in ("linkerd.io/inject", "consul.hashicorp.com/connect-inject")] == [
+        "disabled",
+        "false",
+    ]
+    assert (labels["sidecar.istio.io/inject"], labels["kuma.io/sidecar-injection"]) == ("false", "disabled")
+    child = rendered(podTemplate={"metadata": {"annotations": {"linkerd.io/inject": "enabled"}}})[-1]
+    assert child["spec"]["template"]["metadata"]["annotations"]["linkerd.io/inject"] == "enabled"
+
+
+@pytest.mark.parametrize(
+    ("kind", "wish", "is_counted"),
+    [
+        ("ResourceClaimTemplate", {"exactly": {"deviceClassName": "gpu.nvidia.com", "count": 2}}, True),
+        ("ResourceClaim", {"exactly": {"deviceClassName": "dra.net"}}, True),
+        ("ResourceClaim", {"exactly": {"deviceClassName": "gpu.nvidia.com"}}, False),
+        ("ResourceClaimTemplate", {"firstAvailable": [{"deviceClassName": "gpu.nvidia.com"}]}, False),
+        ("ResourceClaimTemplate", {"exactly": {"deviceClassName": "gpu.nvidia.com", "allocationMode": "All"}}, False),
+        ("ResourceClaimTemplate", {"deviceClassName": "gpu.nvidia.com", "adminAccess": True}, False),
+    ],
+)
+def test_a_queued_job_is_refused_gpus_that_kueue_cannot_count(kind, wish, is_counted):
+    claim = {"spec": {"devices": {"requests": [wish]}}}
+    found = {"claimed_gpus": {(kind, "c"): gpus_of_claim(claim)}}
+    if kind == "ResourceClaimTemplate" and namespace_reader.is_open_ended(claim):
+        found["open_ended_claims"] = {(kind, "c")}
+    template = {"spec": CLAIM | {"resourceClaims": [{"name": "c", f"r{kind[1:]}Name": "c"}]}}
+    assert pod(namespace=found, podTemplate=template)["resourceClaims"]
+    with contextlib.nullcontext() if is_counted else pytest.raises(Failure, match="Kueue cannot count"):
+        rendered({"queue": "q"}, namespace=found, podTemplate=template)
+
+
+LLAMA = {"model": {"source": "hf://meta-llama/Llama-3.1-70B"}, "lora": {}, "resources": {"gpu": {"perNode": 8}}}
+ON_A_CLAIM = {"spec": {"volumes": [{"name": "scratch", "persistentVolumeClaim": {"claimName": "big"}}]}}
+TAUGHT = {"task": "distill", "distillation": {"teacher": {"source": "hf://meta-llama/Llama-3.1-8B"}}}
+TO_S3 = {"lora": None, "model": {"source": "hf://meta-llama/Llama-3.1-8B"}, "output": {"location": "s3://b/out"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "place", "asked"),
+    [
+        ({}, {}, (133, None)),  # 70.6 billion parameters of two bytes are 131.4 GiB, and 1 GiB is for the rest
+        (TAUGHT, {}, (148, None)),  # the teacher has 15 GiB
+        (TO_S3, {}, (106, None)),  # 15 GiB of weights, and a checkpoint of 90
+        ({}, {"namespace": {"bounds": {"ephemeral-storage": Bounds(default_limit=2**30)}}}, (133, 199.5)),
+        ({"resources": {"extra": {"ephemeral-storage": "9Gi"}}}, {}, (9, 9)),
+        ({}, {"namespace": {"model_cache": "hub"}}, (None, None)),
+        ({"podTemplate": ON_A_CLAIM}, {}, (None, None)),
+        ({"env": [{"name": "HF_HOME", "value": "/volumes/models/hub"}]}, {}, (None, None)),
+        ({"model": {"source": "pvc://data/llama"}}, {}, (None, None)),
+        ({}, {"site": {"queue": "q"}}, (None, None)),  # Kueue would never admit it
+    ],
+)
+def test_a_pod_requests_the_disk_that_its_downloads_and_uploads_fill(changes, place, asked):
+    resources = pod(**place, **merged(LLAMA, changes))["containers"][0]["resources"]
+    sizes = [resources[kind].get("ephemeral-storage") for kind in ("requests", "limits")]
+    assert tuple(size and amount(size) / 2**30 for size in sizes) == asked
 
 
 @pytest.mark.parametrize(

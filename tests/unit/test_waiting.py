@@ -2,10 +2,15 @@
 
 import pytest
 
-from tests.unit.simulation import Simulation
+from tests.unit.simulation import SHARED, Simulation
 from tests.unit.test_reconciler import at_step
+from trainmaster.api.site import Site
+from trainmaster.controller.kubelet_errors import obstacle_in
 from trainmaster.controller.kueue_reader import workload_of
-from trainmaster.reconcile.model import Obstacle, Workload
+from trainmaster.reconcile.model import Cluster, Obstacle, Workload
+from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.namespace import Namespace
+from trainmaster.rendering.pod import TrainerImage
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 NO_NODE = Obstacle("Unschedulable", "No GPU.")
@@ -53,6 +58,81 @@ def test_a_label_for_which_the_child_was_refused_can_be_corrected():
     assert sim.settle().settle(60).state == ("Failed", "InvalidSpec")
     sim.job.metadata.labels, sim.refusal = {QUEUE: "research"}, None
     assert sim.settle().state == ("Starting", "WaitingForPods")
+
+
+def in_a_queue(launcher="auto", site=None, **namespace):
+    place = Namespace(Site.model_validate(site or {}), **namespace)
+    cluster = Cluster(serves_pytorchjob=True, claims={"data": SHARED, "models": SHARED}, namespace=place)
+    sim = Simulation(cluster, runPolicy={"launcher": launcher})
+    sim.job.metadata.labels = {} if place.default_queue else {QUEUE: "research"}
+    return sim.settle()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "namespace", "expected"),
+    [
+        ("auto", {}, ("Job", "research", True)),
+        ("pytorchjob", {}, ("PyTorchJob", "research", True)),
+        ("auto", {"default_queue": "default"}, ("Job", "default", True)),
+        ("auto", {"has_kueue": False}, ("PyTorchJob", "research", None)),
+    ],
+)
+def test_a_queued_child_is_made_suspended_so_that_only_kueue_can_start_it(launcher, namespace, expected):
+    sim = in_a_queue(launcher, **namespace)
+    child = render_attempt(sim.job, sim.status, TrainerImage(), sim.cluster.namespace)[-1]
+    suspend = child["spec"].get("runPolicy", child["spec"]).get("suspend")
+    assert (child["kind"], child["metadata"]["labels"].get(QUEUE), suspend) == expected
+
+
+def test_a_label_does_not_meet_require_queue_where_there_is_no_kueue():
+    sim = in_a_queue(site={"requireQueue": True}, has_kueue=False)
+    assert (sim.state, sim.children) == (("Pending", "QueueRequired"), [])
+
+
+def test_another_launcher_replaces_a_child_that_kueue_ignores_but_costs_no_job_its_place():
+    for exists, launchers in ((True, ["pytorchjob"]), (False, ["pytorchjob", "job"])):
+        sim = in_a_queue("pytorchjob").suspend_child()
+        sim.workload = Workload("Waiting.", exists=exists)
+        assert sim.settle(7200).state == ("Queued", "Queued")
+        assert [each.launcher for each in sim.edit(runPolicy={"launcher": "auto"}).status.attempts] == launchers
+
+
+@pytest.mark.parametrize(
+    ("reasons", "shown", "expected"),
+    [
+        ("Scheduled FailedMount", None, ("FailedMount: words", 1)),
+        ("FailedCreatePodSandBox AddedInterface FailedCreatePodSandBox", None, ("FailedCreatePodSandBox: words", 0)),
+        ("FailedMount Pulling", None, None),
+        ("FailedAttachVolume FailedMount", None, ("FailedAttachVolume: words", None)),
+        ("FailedAttachVolume SuccessfulAttachVolume", None, None),
+        ("Pulling Failed BackOff", "status", ("status", 1)),
+        ("Failed Pulled", "status", ("status", 0)),
+        ("Failed BackOff Pulling", "status", ("status", None)),
+        ("", "status", ("status", None)),
+    ],
+)
+def test_the_kubelet_is_failing_only_while_its_last_word_is_an_error(reasons, shown, expected):
+    events = [
+        {
+            "metadata": {"resourceVersion": str(9 + minute), "creationTimestamp": f"2026-01-01T00:0{minute}:00Z"},
+            "reason": reason,
+            "message": "words",
+        }
+        for minute, reason in enumerate(reasons.split())
+    ]
+    found = obstacle_in(events[::-1], shown and Obstacle("ImagePullFailed", shown))
+    assert (found and (found.message, found.failing_since and found.failing_since.minute)) == expected
+
+
+@pytest.mark.parametrize("case", ["new", "turned off", "has run before"])
+def test_a_pod_that_the_kubelet_cannot_start_fails_a_new_job_in_five_minutes(case):
+    sim = Simulation(runPolicy={"startErrorTimeout": "0s"} if case == "turned off" else {}).settle()
+    if case == "has run before":
+        sim.start().end(0, 1, reason="Preempted").settle()
+    sim.change_pods(0, 1, node="a").change_pods(1, obstacle=Obstacle("ContainerNotCreated", "No network.", sim.now))
+    assert sim.settle(299).state == ("Starting", "ContainerNotCreated")
+    assert sim.settle(1).state == (("Failed", "StartTimeout") if case == "new" else ("Starting", "ContainerNotCreated"))
+    assert "No network." in sim.status.message
 
 
 def test_half_a_job_lets_go_again_and_again_until_its_start_timeout():

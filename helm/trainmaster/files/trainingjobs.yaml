@@ -1095,7 +1095,7 @@ spec:
               runPolicy:
                 properties:
                   launcher:
-                    description: 'The kind of child. auto is a PyTorchJob where the cluster can run one, else an Indexed Job. Default: auto.'
+                    description: 'The kind of child. auto is an Indexed Job in a queue, and otherwise a PyTorchJob where the cluster can run one. Default: auto.'
                     enum:
                     - auto
                     - pytorchjob
@@ -1122,6 +1122,10 @@ spec:
                     description: Fail once the job's attempts have run this long in all. Time in a queue is not counted.
                   startTimeout:
                     description: "Fail if an attempt's pods have not all started in this time. Default: 1h."
+                    pattern: ^([0-9]{1,5}[dhms]){1,4}$
+                    type: string
+                  startErrorTimeout:
+                    description: 'Fail if the kubelet has been unable to start a pod for this long, as with a wrong image or a missing Secret. A spec whose pods have run before waits for startTimeout. 0s turns it off. Default: 5m.'
                     pattern: ^([0-9]{1,5}[dhms]){1,4}$
                     type: string
                   partialStartTimeout:
@@ -1240,6 +1244,25 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: Merged into each training pod.
+              preparation:
+                properties:
+                  cpu:
+                    minimum: 0
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
+                    x-kubernetes-int-or-string: true
+                    description: 'Its CPU request. It tokenizes with a worker for each core. Default: a quarter of a core.'
+                  memory:
+                    minimum: 0
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
+                    x-kubernetes-int-or-string: true
+                    description: 'Its memory request and limit. Default: 1 GiB for each worker as request, and no limit unless the namespace asks for one.'
+                  nodeSelector:
+                    description: Labels that its node must have.
+                    type: object
+                    additionalProperties:
+                      type: string
+                type: object
+                description: The pod without GPUs that checks and tokenizes first.
             required:
             - model
             - data
@@ -1446,6 +1469,10 @@ spec:
                     maxLength: 64
                     type: string
                     description: The most that checkpoints and model take in the output.
+                  downloadBytes:
+                    minimum: 0
+                    type: integer
+                    description: Weights that each pod fetches, as preparation found them.
                   saveTime:
                     maxLength: 64
                     type: string
@@ -1944,6 +1971,9 @@ spec:
                   inputsDigest:
                     description: Identifies the parts of the spec that its result depends on.
                     type: string
+                  settingsDigest:
+                    type: string
+                    description: Identifies spec.preparation, if that is set.
                   reach:
                     description: What it can get at without taking a volume away from the GPUs' nodes.
                     properties:
@@ -2115,6 +2145,10 @@ spec:
                         maxLength: 64
                         type: string
                         description: The most that checkpoints and model take in the output.
+                      downloadBytes:
+                        minimum: 0
+                        type: integer
+                        description: Weights that each pod fetches, as preparation found them.
                       saveTime:
                         maxLength: 64
                         type: string

@@ -44,7 +44,7 @@ metadata:
   # To notice when PyTorchJob is installed, and whether a namespace assigns UIDs.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloadpriorityclasses], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloadpriorityclasses, clusterqueues, resourceflavors], verbs: [get]}
 {{- if not .Values.namespaces }}
 {{- include "trainmaster.jobRules" . }}
 {{- end }}

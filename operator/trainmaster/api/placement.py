@@ -66,6 +66,18 @@ class Resources(Section):
         return self.nodes * self.ranks_per_node
 
 
+class PreparationPod(Section):
+    cpu: Quantity | None = Field(
+        None, description="Its CPU request. It tokenizes with a worker for each core. Default: a quarter of a core."
+    )
+    memory: Quantity | None = Field(
+        None,
+        description="Its memory request and limit. Default: 1 GiB for each worker as request, and no limit unless the "
+        "namespace asks for one.",
+    )
+    node_selector: dict[str, str] = Field({}, description="Labels that its node must have.")
+
+
 Degree = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -98,7 +110,8 @@ class Parallelism(Section):
 class RunPolicy(Section):
     launcher: Literal["auto", "pytorchjob", "job"] = Field(
         "auto",
-        description="The kind of child. auto is a PyTorchJob where the cluster can run one, else an Indexed Job.",
+        description="The kind of child. auto is an Indexed Job in a queue, and otherwise a PyTorchJob where the "
+        "cluster can run one.",
     )
     prepare: Literal["auto", "always", "never"] = Field(
         "auto",
@@ -111,6 +124,11 @@ class RunPolicy(Section):
         None, description="Fail once the job's attempts have run this long in all. Time in a queue is not counted."
     )
     start_timeout: Duration = Field("1h", description="Fail if an attempt's pods have not all started in this time.")
+    start_error_timeout: Duration = Field(
+        "5m",
+        description="Fail if the kubelet has been unable to start a pod for this long, as with a wrong image or a "
+        "missing Secret. A spec whose pods have run before waits for startTimeout. 0s turns it off.",
+    )
     partial_start_timeout: Duration = Field(
         "2m",
         description="Outside a queue, release the pods that have a node and try again, if the others have found none "

@@ -47,6 +47,7 @@ class Reason(StrEnum):
     COMPILE_FAILED = "CompileFailed", Retry.NEVER
     SUSPENDED = "Suspended", Retry.FREE
     SPEC_CHANGED = "SpecChanged", Retry.FREE
+    REQUEUED = "Requeued", Retry.FREE
     PARTIAL_START = "PartialStart", Retry.FREE
     EVICTED = "Evicted", Retry.COUNTED
     PREEMPTED = "Preempted", Retry.FREE

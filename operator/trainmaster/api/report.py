@@ -10,6 +10,7 @@ from trainmaster.api.reasons import Reason, Retry
 
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
 MODEL_CACHE_VARIABLE = "TRAINMASTER_MODEL_CACHE"
+CORES_VARIABLE = "TRAINMASTER_CORES"  # the most that a pod is to keep busy
 OLDER_IMAGE = "This trainer image is older than the operator"  # every release begins its refusal so
 REPORT_PORT = 9464
 LINK_PORT = 9465  # on node 0, for the other nodes' supervisors
@@ -91,6 +92,7 @@ class Plan(Record):
     pinned_memory: Word | None = Field(None, description="The part of that which is pinned, for background saves.")
     checkpoint_size: Word | None = Field(None, description="Of one checkpoint.")
     disk: Word | None = Field(None, description="The most that checkpoints and model take in the output.")
+    download_bytes: Count | None = Field(None, description="Weights that each pod fetches, as preparation found them.")
     save_time: Word | None = Field(None, description="For one checkpoint, if each node writes 500 MB/s.")
     save_fits_grace_period: bool | None = Field(None, description="Whether that is less than runPolicy.gracePeriod.")
     estimated_time: Word | None = Field(None, description="Rough time of training.maxSteps full-length steps.")

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 from trainmaster.api.base import Json, Record, Section, describe_errors
 from trainmaster.api.documents import InvalidManifest, load_documents
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.placement import Launcher, PodTemplate
+from trainmaster.api.placement import Launcher, PodTemplate, PreparationPod
 from trainmaster.api.units import Duration, Quantity
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -33,6 +33,7 @@ class Site(Section):
     cards: dict[str, SiteCard] = Field({}, description="By resources.gpu.profile, or by a type that it redefines.")
     tolerations: list[Json] = Field([], description="Of every GPU pod.")
     pod_template: PodTemplate = Field(default_factory=PodTemplate, description="Merged in before the job's own.")
+    preparation: PreparationPod = Field(default_factory=PreparationPod, description="Defaults for spec.preparation.")
     gang_scheduler: GangScheduler | None = Field(None, description="Starts all of a job's pods, or none.")
     labels: list[LabelKey] = Field([], description="Labels of a TrainingJob that reach its pods and metrics.")
     model_cache: Name | None = Field(None, description="A ReadWriteMany claim in each namespace, for hub models.")

@@ -12,7 +12,7 @@ from trainmaster.api.base import Json, Rule, Section, at_most_one
 from trainmaster.api.inputs import Data, Model
 from trainmaster.api.locations import Location
 from trainmaster.api.objectives import Distillation, Preference, SecondModel
-from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplate, Resources, RunPolicy
+from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplate, PreparationPod, Resources, RunPolicy
 from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
 from trainmaster.api.recipe import Checkpoints, Evaluation, Optimizer, Output, Tracking, Training
@@ -61,8 +61,11 @@ class Spec(Section):
     env: list[EnvVar] = Field([], max_length=256, description="Environment variables of the trainer.")
     env_from: list[EnvSource] = Field([], max_length=64, description="Secrets and ConfigMaps to take variables from.")
     pod_template: PodTemplate = Field(default_factory=PodTemplate, description="Merged into each training pod.")
+    preparation: PreparationPod = Field(
+        default_factory=PreparationPod, description="The pod without GPUs that checks and tokenizes first."
+    )
 
-    POD_FIELDS: ClassVar[tuple[str, ...]] = ("image", "env", "env_from", "pod_template")
+    POD_FIELDS: ClassVar[tuple[str, ...]] = ("image", "env", "env_from", "pod_template", "preparation")
     rules = (
         Rule(
             "promptLearning",
@@ -161,7 +164,7 @@ class Spec(Section):
 
     def pod_digest(self) -> str:
         """Changes exactly when running pods are out of date. New optional fields leave it as it is."""
-        stated = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        stated = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"preparation"})
         policy = stated.pop("runPolicy", {})
         stated |= {key: policy[key] for key in POLICY_OF_PODS if key in policy}
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]

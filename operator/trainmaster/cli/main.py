@@ -1,5 +1,6 @@
 """The commands. Heavy libraries are imported inside those that need them."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from importlib.metadata import version
@@ -21,11 +22,14 @@ from trainmaster.cli.arguments import (
     read_job,
     read_sites,
 )
-from trainmaster.reconcile.admission import admit_job, new_attempt
+from trainmaster.reconcile import preparation
+from trainmaster.reconcile.admission import admit_job, next_status, reading_the_pod_template
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.devices import stated_template
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
+from trainmaster.rendering.volumes import claims_in
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -58,18 +62,26 @@ def render(
     file: File,
     settings: Settings = None,
     launcher: Annotated[
-        LauncherName | None, typer.Option(help="Default: the job's own, and for auto a PyTorchJob.")
+        LauncherName | None, typer.Option(help="Default: the job's own. auto is a PyTorchJob outside a queue.")
     ] = None,
     trainer_image: DefaultImage = DEFAULT_IMAGE,
     values: Values = None,
 ) -> None:
-    """Print what the operator would create for the job's first attempt."""
+    """Print what the operator would create for the job's preparation, if it has one, and its first attempt."""
     job = read_job(file, [*(settings or ()), *([f"runPolicy.launcher={launcher}"] if launcher else [])])
     namespace = Namespace(read_sites(values).of(job.metadata.namespace))
-    job, offline = namespace.site.with_defaults(job), Cluster(serves_pytorchjob=True, namespace=namespace)
+    job = namespace.site.with_defaults(job)
     try:
-        status = Status(plan=admit_job(job, offline, Status()).plan)
+        with reading_the_pod_template():
+            # Without a cluster the claims' modes are not known, so they are taken to be open to every node.
+            claims = job.spec.claims() + claims_in(stated_template(job.spec, namespace.site).get("spec", {}))
+            namespace = replace(namespace, access_modes=dict.fromkeys(claims, ("ReadWriteMany",)))
+        offline = Cluster(serves_pytorchjob=True, namespace=namespace)
+        training = next_status(job, offline, Status(), admit_job(job, offline, Status()))
+        with reading_the_pod_template():
+            first = preparation.due(job, Status(), training, offline, datetime.now(UTC))
     except Failure as failure:
         fail(failure.message, 1 if failure.reason is Reason.DOES_NOT_FIT else INVALID)
-    status.attempts = [new_attempt(job, status, offline, datetime.now(UTC))]
-    typer.echo(dump_documents(render_attempt(job, status, TrainerImage(trainer_image), namespace)), nl=False)
+    stages = [Status(plan=training.plan, preparation=first), training] if first else [training]
+    objects = [each for stage in stages for each in render_attempt(job, stage, TrainerImage(trainer_image), namespace)]
+    typer.echo(dump_documents(objects), nl=False)

@@ -2,14 +2,17 @@
 
 import re
 import threading
+from dataclasses import replace
 
 from trainmaster import kube as api
+from trainmaster.api.base import Json
 from trainmaster.api.site import Sites
 from trainmaster.api.spec import Spec
+from trainmaster.controller.kubelet_errors import obstacle_in
 from trainmaster.controller.kueue_reader import read_workload
 from trainmaster.controller.namespace_reader import read_namespace
 from trainmaster.controller.recent import Recent
-from trainmaster.reconcile.model import Child, Cluster, Obstacle, Workload
+from trainmaster.reconcile.model import Child, Cluster, Obstacle, Pod, Workload
 from trainmaster.reconcile.policy import Policy
 
 
@@ -19,14 +22,14 @@ class ClusterReader:
         self._recent = Recent(kube)
         self._one_list_at_a_time = threading.Lock()
 
-    def cluster(self, namespace: str, specs: list[Spec]) -> Cluster:
+    def cluster(self, namespace: str, specs: list[Spec], queue: str | None) -> Cluster:
         claims = {name: self._recent.get(api.CLAIMS, namespace, name) for spec in specs for name in spec.claims()}
         may_use = any(spec.run_policy.launcher != "job" for spec in specs)
         return Cluster(
             serves_pytorchjob=may_use and self._recent(self._kube.serves, api.PYTORCH_JOBS),
             claims={name: tuple(claim["spec"].get("accessModes", ())) for name, claim in claims.items() if claim},
             policy=self._policy,
-            namespace=read_namespace(self._recent, namespace, self._sites.of(namespace), specs),
+            namespace=read_namespace(self._recent, namespace, self._sites.of(namespace), specs, queue),
         )
 
     def workload(self, namespace: str, child: Child) -> Workload | None:
@@ -40,6 +43,13 @@ class ClusterReader:
         with self._one_list_at_a_time:
             message = self._recent(self._refusals, namespace, child.launcher).get(child.uid)
         return Obstacle("PodsRefused", without_values(message)) if message else None
+
+    def with_kubelets_words(self, namespace: str, pod: Pod) -> Pod:
+        events = self._recent(self._events_of, namespace, pod.uid)
+        return replace(pod, obstacle=obstacle_in(events, pod.obstacle))
+
+    def _events_of(self, namespace: str, uid: str) -> list[Json]:
+        return self._kube.find(api.EVENTS, namespace, fieldSelector=f"involvedObject.uid={uid}")
 
     def _refusals(self, namespace: str, launcher: str) -> dict[str, str]:
         selector = "reason=FailedCreate" if launcher == "job" else "reason=FailedCreatePod"

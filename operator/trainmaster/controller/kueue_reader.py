@@ -1,11 +1,45 @@
-"""Asks Kueue why it holds a child."""
+"""Asks Kueue what a queue offers, and why it holds a child."""
+
+from urllib.parse import quote
+
+from kubernetes.utils import parse_quantity
 
 from trainmaster.api.base import Json
 from trainmaster.controller.recent import Recent
 from trainmaster.reconcile.model import Child, Workload
+from trainmaster.rendering.flavors import speaks_of_gpus
+from trainmaster.rendering.namespace import Queue
 
 _GROUP = "kueue.x-k8s.io"
 _LONGEST_WORDS = 1000
+_INTEGRATIONS = {"job": "batch/job", "pytorchjob": "kubeflow.org/pytorchjob"}
+
+
+def read_queue(recent: Recent, namespace: str, name: str) -> Queue:
+    def read(kind: str, name: str, namespace: str | None = None) -> Json:
+        return (recent.get(recent.served(_GROUP, kind), namespace, quote(name[:253], safe="")) or {}).get("spec", {})
+
+    if not (cluster_queue := read("LocalQueue", name, namespace).get("clusterQueue")):
+        return Queue()
+    groups = read("ClusterQueue", cluster_queue).get("resourceGroups", [])
+    names = {offer["name"] for group in groups for offer in group["flavors"]}
+    return queue_of(groups, {name: read("ResourceFlavor", name) for name in names})
+
+
+def queue_of(groups: list[Json], flavors: dict[str, Json]) -> Queue:
+    """From a ClusterQueue's resourceGroups, and the spec of each flavor that they name."""
+    gpu_flavors, cpu_flavors = [], []
+    for offer in (offer for group in groups if "cpu" in group["coveredResources"] for offer in group["flavors"]):
+        flavor = flavors[offer["name"]]
+        labels = flavor.get("nodeLabels", {})
+        offered = [each["name"] for each in offer["resources"] if parse_quantity(each["nominalQuota"])]
+        is_closed = flavor.get("nodeTaints") and not flavor.get("tolerations")
+        if labels and speaks_of_gpus(str([offered, labels])):  # one without labels pins a pod nowhere
+            gpu_flavors.append(labels)
+        elif "cpu" in offered and not is_closed:
+            cpu_flavors.append(labels)
+    resources = frozenset(name for group in groups for name in group["coveredResources"])
+    return Queue(resources, tuple(gpu_flavors), tuple(cpu_flavors))
 
 
 def read_workload(recent: Recent, namespace: str, child: Child) -> Workload | None:
@@ -19,7 +53,12 @@ def read_workload(recent: Recent, namespace: str, child: Child) -> Workload | No
         return Workload(
             f"WorkloadPriorityClass {name} doesn't exist. Create it, or fix the label {_GROUP}/priority-class."
         )
-    return Workload(f"Kueue has made no Workload for {child.name} yet. If that lasts, Kueue's log says why.")
+    other_way = ", or set runPolicy.launcher to auto" if child.launcher == "pytorchjob" else ""
+    return Workload(
+        f"Kueue has made no Workload for {child.name} yet. If that lasts, have Kueue manage this namespace, with "
+        f"{_INTEGRATIONS[child.launcher]} in its integrations.frameworks{other_way}.",
+        exists=False,
+    )
 
 
 def workload_of(body: Json) -> Workload:

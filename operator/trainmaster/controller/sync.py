@@ -11,7 +11,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import InvalidManifest, validate_job
 from trainmaster.api.reasons import Reason
-from trainmaster.api.site import Sites
+from trainmaster.api.site import QUEUE_LABEL, Sites
 from trainmaster.api.status import Status
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.cluster_reader import ClusterReader, without_values
@@ -29,6 +29,7 @@ from trainmaster.rendering.pod import TrainerImage
 
 _SLOW_START = timedelta(seconds=3)
 _NO_CONTROLLER = timedelta(seconds=30)
+_PODS_ASKED_ABOUT = 4  # in one pass, since each costs a request. The others' turn comes as these start
 
 
 @dataclass
@@ -130,7 +131,8 @@ class Syncer:
         if not (decision.needs_cluster and may_read):
             return decision
         specs = [each.spec for each in (job, last_good_job(document, before)) if each]
-        cluster = self._cluster_reader.cluster(body["metadata"]["namespace"], specs)
+        queue = body["metadata"].get("labels", {}).get(QUEUE_LABEL) or site.queue
+        cluster = self._cluster_reader.cluster(body["metadata"]["namespace"], specs, queue)
         decision = decide(replace(observed, cluster=cluster), now)
         if job and before.live_attempt and accepted_digest(decision.status) not in (None, accepted_digest(before)):
             cluster = replace(cluster, child_refusal=self._try_child(job, before, cluster))
@@ -171,9 +173,15 @@ class Syncer:
         if child.suspended:
             return replace(observed, workload=self._cluster_reader.workload(namespace, child))
         pods = [pod for pod in observed.pods_of(attempt) if not pod.gone]
-        if attempt.started_at or not attempt.admitted_at or len(pods) >= attempt.nodes:
+        if attempt.started_at or not attempt.admitted_at:
             return observed
         waited = now - max(attempt.admitted_at, attempt.created_at)
+        if waited >= _SLOW_START:
+            slow = [pod for pod in pods if pod.node and not (pod.started or pod.is_leaving)][:_PODS_ASKED_ABOUT]
+            told = {pod.uid: self._cluster_reader.with_kubelets_words(namespace, pod) for pod in slow}
+            observed = replace(observed, pods=tuple(told.get(pod.uid, pod) for pod in observed.pods))
+        if len(pods) >= attempt.nodes:
+            return observed
         refusal = self._cluster_reader.pod_refusal(namespace, child) if waited >= _SLOW_START else None
         if not (refusal or pods) and waited >= _NO_CONTROLLER and child.launcher == "pytorchjob":
             words = f"PyTorchJob {child.name} has no pods. Check that Kubeflow's training operator runs, and its log."

@@ -1,6 +1,7 @@
 """One attempt's trainers as local processes, seen as a child and its pods."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -14,9 +15,18 @@ from http.client import HTTPException
 from pathlib import Path
 
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, MAX_REPORT_BYTES, Assignment, Outcome, Plan, Report
+from trainmaster.api.report import (
+    ASSIGNMENT_VARIABLE,
+    CORES_VARIABLE,
+    MAX_REPORT_BYTES,
+    Assignment,
+    Outcome,
+    Plan,
+    Report,
+)
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Status
+from trainmaster.api.units import amount
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.reconcile.model import Child, Exit, Pod
 from trainmaster.rendering.pod import assignment_of
@@ -29,6 +39,8 @@ _LOOPBACK = "127.0.0.1"
 def supervisor_variables(spec: Spec, plan: Plan, assignment: Assignment) -> dict[str, str]:
     """Outside a cluster there are no Secrets: what would come from one must be in the environment."""
     stated = {variable.name: variable.value or "" for variable in spec.env if variable.value_from is None}
+    if assignment.preparation and spec.preparation.cpu is not None:
+        stated[CORES_VARIABLE] = str(max(1, math.ceil(amount(spec.preparation.cpu))))
     return (
         tuning_variables(spec, plan)
         | dict(os.environ)

@@ -65,7 +65,7 @@ def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetim
     return Attempt(
         number=number,
         name=child_name(job.metadata, number),
-        launcher=_choose_launcher(job.spec, cluster),
+        launcher=_choose_launcher(job, cluster),
         nodes=resources.nodes,
         gpus=resources.ranks if resources.gpu else 0,
         spec_digest=job.spec.pod_digest(),
@@ -79,6 +79,23 @@ def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetim
 
 def _queue_of(job: TrainingJob, cluster: Cluster) -> str | None:
     return job.metadata.labels.get(QUEUE_LABEL) or cluster.namespace.default_queue
+
+
+def _is_queued(job: TrainingJob, cluster: Cluster) -> bool:
+    return cluster.namespace.has_kueue and _queue_of(job, cluster) is not None
+
+
+def _check_countable(spec: Spec, namespace: Namespace) -> None:
+    """Depending on its version, Kueue lets such a claim's GPUs past the quota, or never admits the job."""
+    for claim in device_claims(spec, namespace.site):
+        kind, name = claim
+        has_gpus = namespace.claimed_gpus.get(claim, "gpu" in name)
+        if has_gpus and (kind == "ResourceClaim" or claim in namespace.open_ended_claims):
+            raise Failure(
+                Reason.INVALID_SPEC,
+                f"spec.podTemplate.spec.resourceClaims: Kueue cannot count the GPUs of {kind} {name[:253]}. In a "
+                "queue, name a ResourceClaimTemplate whose requests use exactly, with a count and no adminAccess.",
+            )
 
 
 @contextmanager
@@ -97,6 +114,8 @@ def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
     spec, output = job.spec, Location.parse(job.spec.output.location)
     with reading_the_pod_template():
         cluster.policy.check(spec)
+        if _is_queued(job, cluster):
+            _check_countable(spec, cluster.namespace)
         render_attempt(job, status, TrainerImage(), cluster.namespace)
         pod = pod_template(job, status, TrainerImage(), cluster.namespace)["spec"]
         container = pod["containers"][0]
@@ -131,6 +150,12 @@ def missing_prerequisite(job: TrainingJob, cluster: Cluster) -> Obstacle | None:
     spec, namespace = job.spec, cluster.namespace
     if namespace.site.require_queue and not _queue_of(job, cluster):
         return Obstacle("QueueRequired", f"Jobs in this namespace must be queued. Add the label {QUEUE_LABEL}.")
+    if namespace.site.require_queue and not namespace.has_kueue:
+        return Obstacle(
+            "QueueRequired",
+            "Jobs in this namespace must be queued, but Kueue is not installed. Ask for it to be installed, or for the "
+            "chart's jobs.requireQueue to be turned off.",
+        )
     for kind, name in device_claims(spec, namespace.site):
         if namespace.claimed_gpus.get((kind, name), 0) is None:
             return Obstacle(
@@ -151,7 +176,8 @@ def missing_prerequisite(job: TrainingJob, cluster: Cluster) -> Obstacle | None:
     return None
 
 
-def _choose_launcher(spec: Spec, cluster: Cluster) -> Launcher:
-    if spec.run_policy.launcher != "auto":
-        return spec.run_policy.launcher
-    return "pytorchjob" if cluster.serves_pytorchjob else "job"
+def _choose_launcher(job: TrainingJob, cluster: Cluster) -> Launcher:
+    if job.spec.run_policy.launcher != "auto":
+        return job.spec.run_policy.launcher
+    # Kueue manages Jobs by default. From 0.19 on it manages PyTorchJobs only if it is told to.
+    return "pytorchjob" if cluster.serves_pytorchjob and not _is_queued(job, cluster) else "job"

@@ -7,6 +7,7 @@ from trainmaster.api.reasons import Reason, Retry
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.reconcile import partial_start
+from trainmaster.reconcile.model import Obstacle
 
 _FIRST_BACKOFF_SECONDS = 5
 _MAX_BACKOFF_SECONDS = 300
@@ -18,6 +19,16 @@ def _after(start: datetime | None, duration: str | None) -> datetime | None:
 
 def start_deadline(policy: RunPolicy, attempt: Attempt) -> datetime | None:
     return None if attempt.started_at else _after(attempt.admitted_at, policy.start_timeout)
+
+
+def error_deadline(policy: RunPolicy, status: Status, obstacle: Obstacle) -> datetime | None:
+    """Once pods of this spec have run, such an error is the cluster's, and a long run should outlast it."""
+    live = status.live_attempt
+    if not (live and seconds(policy.start_error_timeout)):
+        return None
+    if any(each.spec_digest == live.spec_digest and (each.started_at or each.requeues) for each in status.attempts):
+        return None
+    return _after(obstacle.failing_since, policy.start_error_timeout)
 
 
 def connect_deadline(policy: RunPolicy, attempt: Attempt) -> datetime | None:

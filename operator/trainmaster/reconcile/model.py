@@ -17,6 +17,7 @@ class Obstacle:
 
     reason: str
     message: str
+    failing_since: datetime | None = None  # set while the kubelet tries to start a pod, and fails
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Workload:
 
     message: str
     active: bool = True
+    exists: bool = True
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,24 @@
 
 import hashlib
 import json
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import OLDER_IMAGE, Outcome, Plan, Reach
+from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
-from trainmaster.reconcile.model import Cluster
+from trainmaster.reconcile.model import Child, Cluster, Obstacle
+from trainmaster.rendering.flavors import has_only_gpu_flavors
 from trainmaster.rendering.names import child_name
+from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage, pod_template
 from trainmaster.rendering.volumes import tied_to_a_node, volume_holding
 
+_WAIT_OUTSIDE_THE_QUEUE = timedelta(minutes=10)  # an autoscaler's time to add a node
 _INPUTS: Json = dict.fromkeys(
     ("task", "model", "lora", "prompt_learning", "distillation", "data", "parallelism", "image"), True
 )
@@ -39,7 +43,10 @@ _INPUTS |= {
 
 def inputs_digest(spec: Spec) -> str:
     inputs = spec.model_dump(mode="json", include=_INPUTS, exclude_defaults=True)
-    stated = {name: value for name, value in inputs.items() if value != {}}
+    return _digest({name: value for name, value in inputs.items() if value != {}})
+
+
+def _digest(stated: Json) -> str:
     return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -72,12 +79,49 @@ def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: 
         return None
     number = status.preparation.number + 1 if status.preparation else 1
     own = {"number": number, "name": child_name(job.metadata, -number), "launcher": "job", "nodes": 1, "gpus": 0}
-    return Preparation(
+    preparation = Preparation(
         **attempt.model_dump() | own | {"admitted_at": now, "created_at": now},
         after_attempt=last.number if last else 0,
         inputs_digest=inputs_digest(job.spec),
+        settings_digest=_settings_digest(job.spec),
         reach=reach,
     )
+    if _goes_around_the_queue(job, status, trial, preparation, cluster.namespace):
+        preparation.queue = None
+    return preparation
+
+
+def _settings_digest(spec: Spec) -> str | None:
+    stated = spec.preparation.model_dump(exclude_defaults=True)
+    return _digest(stated) if stated else None
+
+
+def _goes_around_the_queue(
+    job: TrainingJob, status: Status, trial: Status, preparation: Preparation, namespace: Namespace
+) -> bool:
+    """A queue that has only GPU flavors would start a GPU node for it."""
+    unqueued = preparation.model_copy(update={"queue": None})
+    as_if = status.model_copy(update={"plan": trial.plan, "preparation": unqueued})
+    pod = pod_template(job, as_if, TrainerImage(), namespace)["spec"]
+    has_tried = status.preparation and status.preparation.reason == Reason.REQUEUED
+    must_queue = namespace.site.require_queue or namespace.default_queue or has_tried
+    return has_only_gpu_flavors(namespace.queue, pod) and not must_queue
+
+
+def reason_to_replace(
+    job: TrainingJob, preparation: Preparation, child: Child | None, obstacle: Obstacle, now: datetime
+) -> Outcome | None:
+    if job.spec.run_policy.prepare == "never":
+        return Outcome.of(Reason.SPEC_CHANGED, "The job is no longer to be prepared.")
+    if preparation.settings_digest != _settings_digest(job.spec):
+        return Outcome.of(Reason.SPEC_CHANGED, "spec.preparation changed; the job is prepared again.")
+    if preparation.queue or preparation.started_at or not job.metadata.labels.get(QUEUE_LABEL):
+        return None
+    if child and child.suspended:  # Kueue's manageJobsWithoutQueueName
+        return Outcome.of(Reason.REQUEUED, "Kueue lets no pod run outside a queue, so preparation enters the job's.")
+    if obstacle.reason == "Unschedulable" and now >= preparation.created_at + _WAIT_OUTSIDE_THE_QUEUE:
+        return Outcome.of(Reason.REQUEUED, "Preparation found no node outside the job's queue, so it enters that.")
+    return None
 
 
 def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tuple[Reach | None, str | None]:
@@ -127,6 +171,8 @@ def judged(status: Status, preparation: Preparation, outcome: Outcome) -> Outcom
     if outcome.cause is Reason.INVALID_SPEC and outcome.message.startswith(OLDER_IMAGE):
         status.not_prepared = "Nothing is checked before the GPUs are taken: the job's image is too old to prepare."
         return Outcome.of(Reason.PREPARED, status.not_prepared)
+    if outcome.cause is Reason.HOST_OUT_OF_MEMORY:  # the usual advice is for training pods
+        return Outcome.of(outcome.cause, "The preparation pod ran out of memory. Raise preparation.memory.")
     if outcome.cause.is_success:
         preparation.plan = outcome.report.plan if outcome.report else None
         return Outcome.of(Reason.PREPARED, outcome.message)

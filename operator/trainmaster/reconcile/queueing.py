@@ -9,7 +9,7 @@ from datetime import datetime
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Reason, Retry
 from trainmaster.api.report import Outcome
-from trainmaster.api.status import Attempt, Status
+from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.reconcile import accounts
 from trainmaster.reconcile.model import Child, Pod, Workload
 from trainmaster.reconcile.outcomes import pods_digest
@@ -59,7 +59,12 @@ def _ends_the_job(pod: Pod) -> bool:
 def correction(job: TrainingJob, attempt: Attempt, workload: Workload | None) -> Outcome | None:
     """A child is never patched, so new labels need a new one. They stop no pods, and undo no admin's stop."""
     attempt.queue_digest = attempt.queue_digest or queue_digest(job.metadata)  # an older operator noted none
-    if attempt.started_at or (workload and not workload.active) or not is_relabelled(job, attempt):
+    if attempt.started_at or (workload and not workload.active):
+        return None
+    is_ignored = attempt.queue and workload and not workload.exists and not isinstance(attempt, Preparation)
+    if is_ignored and (attempt.launcher == "pytorchjob") != (job.spec.run_policy.launcher == "pytorchjob"):
+        return Outcome.of(Reason.SPEC_CHANGED, "The launcher changed; the job queues again with the new one.")
+    if not is_relabelled(job, attempt):
         return None
     return Outcome.of(Reason.SPEC_CHANGED, "The job's labels for Kueue changed; it queues again with the new ones.")
 

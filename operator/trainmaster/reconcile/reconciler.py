@@ -131,9 +131,10 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed; the job saves, and resumes with the new one.")
     elif attempt.spec_digest != job.spec.pod_digest() and not (child or pods or outcome):
         outcome = Outcome.of(Reason.SPEC_CHANGED, "The spec changed before any pod was made.")
-    elif isinstance(attempt, Preparation) and job.spec.run_policy.prepare == "never":
-        outcome = Outcome.of(Reason.SPEC_CHANGED, "The job is no longer to be prepared.")
     outcome = outcome or queueing.correction(job, attempt, observed.workload)
+    if isinstance(attempt, Preparation) and not (outcome and outcome.cause.is_success):
+        obstacle = progress.start_obstacle(attempt, pods, observed)
+        outcome = preparation.reason_to_replace(job, attempt, child, obstacle, now) or outcome
     outcome = outcome or _reason_to_stop(job, status, attempt, pods, observed, now)
     if outcome is None:
         return progress.describe(status, attempt, pods, observed)
@@ -182,6 +183,13 @@ def _reason_to_stop(
             f"The pods did not start within runPolicy.startTimeout ({policy.start_timeout}). "
             f"{obstacle.reason}: {obstacle.message}",
         )
+    for pod in pods:
+        if pod.obstacle and (deadline := clocks.error_deadline(policy, status, pod.obstacle)) and now >= deadline:
+            return Outcome.of(
+                Reason.START_TIMEOUT,
+                f"The kubelet could not start pod {pod.name} for runPolicy.startErrorTimeout "
+                f"({policy.start_error_timeout}). {pod.obstacle.reason}: {pod.obstacle.message}",
+            )
     if (deadline := partial_start.deadline(policy, attempt)) and now >= deadline:
         return partial_start.outcome(policy, obstacle)
     connecting = observed.report and observed.report.stage == "Connecting" and not observed.report.restarts

@@ -1,6 +1,7 @@
 """Which nodes a pod must have, and which it prefers."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from trainmaster.api.base import Json
 from trainmaster.api.placement import GpuType
@@ -12,6 +13,7 @@ from trainmaster.rendering.names import UID_LABEL
 
 _PRODUCT = "nvidia.com/gpu.product"
 _GKE = "cloud.google.com/gke-accelerator"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def spread(uid: str) -> Json:
@@ -30,6 +32,27 @@ def avoid(nodes: list[str]) -> Json:
     return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
 
 
+def prefer_no_gpus() -> Json:
+    absent = [{"key": key, "operator": "DoesNotExist"} for key in get_args(GpuLabel)]
+    wish = {"weight": 100, "preference": {"matchExpressions": absent}}
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+
+
+def required_terms(pod: Json) -> list[Json]:
+    """Alternatives, of which a node must meet one."""
+    return pod.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+
+
+def require(pod: Json, choices: list[list[Json]]) -> None:
+    """One of these lists of expressions must hold, besides one of the terms that the pod has."""
+    terms = [
+        term | {"matchExpressions": [*term.get("matchExpressions", []), *choice]}
+        for term in required_terms(pod)
+        for choice in choices
+    ]
+    pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})[_REQUIRED] = {"nodeSelectorTerms": terms}
+
+
 def require_card(pod: Json, devices: Devices, label: GpuLabel | None, queued: bool) -> None:
     gpu = devices.spec.resources.gpu
     if devices.card and devices.card.node_labels:
@@ -38,14 +61,7 @@ def require_card(pod: Json, devices: Devices, label: GpuLabel | None, queued: bo
         choices = [_by_label(gpu.type, label)] if label else _by_either_label(gpu.type, queued)
     else:
         return
-    node_affinity = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    required = node_affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-    # Terms are alternatives, so the card goes into each of the user's.
-    required["nodeSelectorTerms"] = [
-        term | {"matchExpressions": [*term.get("matchExpressions", []), *choice]}
-        for term in required.get("nodeSelectorTerms") or [{}]
-        for choice in choices
-    ]
+    require(pod, choices)
 
 
 def _among(key: str, values: Iterable[str]) -> Json:

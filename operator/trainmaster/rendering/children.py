@@ -2,10 +2,10 @@
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
-from trainmaster.api.site import Site
+from trainmaster.api.site import QUEUE_LABEL, Site
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.rendering.gangs import join_gang, pod_group
-from trainmaster.rendering.kueue import place_labels, provisioning_annotations, queue_labels
+from trainmaster.rendering.kueue import is_held, place_labels, provisioning_annotations, queue_labels
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import (
     COMPLETION_INDEX,
@@ -18,7 +18,6 @@ from trainmaster.rendering.names import (
 )
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import RENDEZVOUS_PORT, TrainerImage, pod_template
-from trainmaster.rendering.volumes import tied_to_a_node
 
 
 def render_attempt(
@@ -29,26 +28,22 @@ def render_attempt(
     attempt, template = status.last_attempt, pod_template(job, status, default_image, namespace)
     assert attempt
     metadata, others = _metadata(job, attempt, namespace.site), []
+    # Kueue suspends only the kinds and namespaces that it manages. Any other child would run outside all quota.
+    held = {"suspend": True} if is_held(attempt, namespace) else {}
+    queue = {QUEUE_LABEL: attempt.queue} if attempt.queue else {}
     if isinstance(attempt, Preparation):
-        if job.spec.run_policy.prepare != "always":
-            _leave_out(template["spec"], set(tied_to_a_node(template["spec"], namespace.access_modes)))
-        return [_indexed_job(metadata | {"labels": metadata["labels"] | place_labels(job.metadata)}, attempt, template)]
-    own = metadata | {"labels": metadata["labels"] | queue_labels(job.metadata)}
+        labels = metadata["labels"] | (place_labels(job.metadata) | queue if queue else {})
+        return [_indexed_job(metadata | {"labels": labels}, attempt, template, held)]
+    own = metadata | {"labels": metadata["labels"] | queue_labels(job.metadata) | queue}
     if annotations := provisioning_annotations(job.metadata):
         own["annotations"] = annotations
     if attempt.nodes > 1 and (gang := join_gang(template, attempt.name, namespace.site.gang_scheduler)):
         others.append(pod_group(gang, metadata, template, attempt.nodes))
         own["labels"][GANG_LABEL] = gang
     if attempt.launcher == "pytorchjob":
-        return [*others, _pytorch_job(own, attempt, template)]
+        return [*others, _pytorch_job(own, attempt, template, held)]
     service = _headless_service(metadata, attempt_labels(job.metadata, attempt.key))
-    return [*others, service, _indexed_job(own, attempt, template)]
-
-
-def _leave_out(pod: Json, volumes: set[str]) -> None:
-    trainer = pod["containers"][0]
-    pod["volumes"] = [volume for volume in pod["volumes"] if volume["name"] not in volumes]
-    trainer["volumeMounts"] = [mount for mount in trainer["volumeMounts"] if mount["name"] not in volumes]
+    return [*others, service, _indexed_job(own, attempt, template, held)]
 
 
 def _metadata(job: TrainingJob, attempt: Attempt, site: Site) -> Json:
@@ -72,7 +67,7 @@ def _with_rendezvous(template: Json, first_pod: str, index_field: str) -> Json:
     return merge(template, {"spec": {"containers": [{"name": CONTAINER, "env": variables}]}})
 
 
-def _pytorch_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
+def _pytorch_job(metadata: Json, attempt: Attempt, template: Json, held: Json) -> Json:
     """Workers alone. With a Master they would give up on it after 200 s, and Kueue could give it another card."""
     template = _with_rendezvous(template, f"{attempt.name}-worker-0", f"metadata.labels['{REPLICA_INDEX}']")
     template["metadata"]["labels"][NO_MASTER_LABEL] = "true"
@@ -83,7 +78,7 @@ def _pytorch_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
         "metadata": metadata,
         "spec": {
             "nprocPerNode": str(attempt.gpus // attempt.nodes or 1),
-            "runPolicy": {"cleanPodPolicy": "Running"},
+            "runPolicy": {"cleanPodPolicy": "Running"} | held,
             "pytorchReplicaSpecs": {"Worker": workers},
         },
     }
@@ -98,7 +93,7 @@ def _headless_service(metadata: Json, selector: dict[str, str]) -> Json:
     }
 
 
-def _indexed_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
+def _indexed_job(metadata: Json, attempt: Attempt, template: Json, held: Json) -> Json:
     name = attempt.name
     template = _with_rendezvous(template, f"{name}-0.{name}", f"metadata.annotations['{COMPLETION_INDEX}']")
     template["spec"]["subdomain"] = name
@@ -107,6 +102,7 @@ def _indexed_job(metadata: Json, attempt: Attempt, template: Json) -> Json:
         "kind": "Job",
         "metadata": metadata,
         "spec": {
+            **held,
             "completionMode": "Indexed",
             "completions": attempt.nodes,
             "parallelism": attempt.nodes,

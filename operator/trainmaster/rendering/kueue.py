@@ -4,8 +4,15 @@ import hashlib
 import json
 
 from trainmaster.api.job import Metadata
+from trainmaster.api.status import Attempt
+from trainmaster.rendering.namespace import Namespace
 
 PREFIX = "kueue.x-k8s.io/"
+
+
+def is_held(attempt: Attempt, namespace: Namespace) -> bool:
+    """Whether its pods must wait until Kueue admits them."""
+    return attempt.queue is not None and namespace.has_kueue
 
 
 def queue_labels(job: Metadata) -> dict[str, str]:

@@ -5,23 +5,27 @@ from dataclasses import dataclass
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.placement import Resources
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, MODEL_CACHE_VARIABLE, REPORT_PORT, Assignment, Plan
 from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.planning.environment import tuning_variables
-from trainmaster.rendering import affinity, requests
+from trainmaster.rendering import affinity, flavors, requests
 from trainmaster.rendering.devices import find_devices, stated_template
-from trainmaster.rendering.kueue import topology_annotations
+from trainmaster.rendering.kueue import is_held, topology_annotations
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
 from trainmaster.rendering.namespace import Namespace
+from trainmaster.rendering.preparation_pod import cut_down, needs_the_gpus_nodes
+from trainmaster.rendering.scratch import node_disk_bytes
 from trainmaster.rendering.volumes import MODEL_CACHE, SCRATCH, model_cache, mount_path, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
 RENDEZVOUS_PORT = 23456
 _USER_ID = 1000
+# A service mesh's proxy would sit between the ranks, and keep the pod alive after them.
+_NO_PROXY_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
+_NO_PROXY_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
 
 
 @dataclass(frozen=True)
@@ -82,32 +86,31 @@ def pod_template(
     elif spec.resources.nodes > 1 and not spec.resources.gpu:
         pod["affinity"] = affinity.spread(job.metadata.uid)
 
-    # A sidecar proxy would sit between the ranks, and keep the pod alive after them.
-    metadata = {"labels": {"sidecar.istio.io/inject": "false"} | chosen_labels(job.metadata.labels, site.labels)}
-    if (annotations := topology_annotations(job.metadata)) and not isinstance(attempt, Preparation):
-        metadata["annotations"] = annotations
+    metadata = {
+        "labels": _NO_PROXY_LABELS | chosen_labels(job.metadata.labels, site.labels),
+        "annotations": _NO_PROXY_ANNOTATIONS | topology_annotations(job.metadata),
+    }
     template = merge({"metadata": metadata, "spec": pod}, stated_template(spec, site))
     template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.key)
     template["spec"] |= {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": seconds(spec.run_policy.grace_period),
     }
+    is_queued = is_held(attempt, namespace)
     if isinstance(attempt, Preparation):
-        _without_gpus(template["spec"], status.plan, namespace)
+        template = cut_down(template, spec, namespace)
+        if is_queued and flavors.has_only_gpu_flavors(namespace.queue, template["spec"]):
+            # A node that is started for it is then one that training can use.
+            affinity.require_card(template["spec"], devices, site.gpu_label, is_queued)
+        elif is_queued and not needs_the_gpus_nodes(spec, template["spec"], namespace):
+            flavors.avoid_gpu_flavors(namespace.queue, template["spec"])
         return template
-    affinity.require_card(template["spec"], devices, site.gpu_label, queued=attempt.queue is not None)
-    requests.fill_in(template["spec"]["containers"][0]["resources"], spec.resources, status.plan, namespace.bounds)
+    pod = template["spec"]
+    affinity.require_card(pod, devices, site.gpu_label, is_queued)
+    may_ask_for_disk = not is_queued or requests.DISK in namespace.queue.resources
+    disk = node_disk_bytes(spec, status.plan, pod, bool(namespace.model_cache)) if may_ask_for_disk else 0
+    requests.fill_in(pod["containers"][0]["resources"], spec.resources, status.plan, disk, namespace.bounds)
     return template
-
-
-def _without_gpus(pod: Json, plan: Plan, namespace: Namespace) -> None:
-    """It keeps its tolerations, since the job's own node selector may leave it only nodes that have GPUs."""
-    trainer, small = pod["containers"][0], Resources()
-    trainer["resources"] = {"requests": {}, "limits": {}}
-    requests.fill_in(trainer["resources"], small, plan.model_copy(update={"host_memory": None}), namespace.bounds)
-    trainer["env"] = merge(trainer["env"], [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}], "env")
-    for key in ("resourceClaims", "resources"):
-        pod.pop(key, None)
 
 
 def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> Assignment:

@@ -158,9 +158,18 @@ class Cluster:
 
     def install_controllers(self):
         if folder := os.environ.get("CLUSTER_CONTROLLERS"):
-            install_real_controllers(self, Path(folder), HOME / "state")
+            self._manage_pytorchjobs = install_real_controllers(self, Path(folder), HOME / "state")
         else:
-            install_stand_ins(self)
+            self._manage_pytorchjobs = install_stand_ins(self)
+
+    @contextlib.contextmanager
+    def kueue_without_pytorchjobs(self):
+        """As Kueue is installed by default from 0.19 on."""
+        self._manage_pytorchjobs(False)
+        try:
+            yield
+        finally:
+            self._manage_pytorchjobs(True)
 
     def wait_for_crds(self):
         """kubectl fails on one that has no conditions yet."""

@@ -1,7 +1,8 @@
-"""A stand-in for Kueue (v0.16, with waitForPodsReady), with the habits that matter to an operator above it.
+"""A stand-in for Kueue (v0.19, with waitForPodsReady), with the habits that matter to an operator above it.
 
 A Workload lives as long as its child, and holds the place, `spec.active` and the count of retries. Each pod set gets
 a flavor of its own. A child is suspended to evict it, also while its pods are pending, and admitted again later.
+A kind whose integration is off is neither suspended nor admitted, whatever its labels.
 """
 
 import contextlib
@@ -20,6 +21,8 @@ KINDS = {
     kind: api.resource_of(f"{GROUP}/v1beta2", kind)
     for kind in (*NAMESPACED, "ClusterQueue", "ResourceFlavor", "WorkloadPriorityClass")
 }
+# Stands for a kind's integration: while it exists, the API server suspends what Kueue's webhook would.
+BINDINGS = api.resource_of("admissionregistration.k8s.io/v1beta1", "MutatingAdmissionPolicyBinding")
 
 
 def pod_sets(child):
@@ -110,7 +113,7 @@ class Kueue:
 
     def observe(self):
         found = {}
-        for resource in (api.JOBS, api.PYTORCH_JOBS):
+        for resource in (each for each in (api.JOBS, api.PYTORCH_JOBS) if self.kube.get(BINDINGS, None, each.plural)):
             for child in self.kube.find(resource, None, labelSelector=f"{GROUP}/queue-name"):
                 if any(holds(child, kind) for kind in ("Complete", "Succeeded", "Failed")):
                     continue
@@ -143,7 +146,10 @@ class Kueue:
         used, flavors, usage = sum((other.usage for other in others), Counter()), [], Counter()
         for count, template in pod_sets(entry.child):
             requests, reasons = template["spec"]["containers"][0]["resources"].get("requests", {}), []
-            for offer in queue["spec"]["resourceGroups"][0]["flavors"]:
+            (group,) = queue["spec"]["resourceGroups"]
+            for name in requests.keys() - set(group["coveredResources"]):
+                return f"couldn't assign flavors to pod set: resource {name} unavailable in ClusterQueue"
+            for offer in group["flavors"]:
                 labels = self.named("ResourceFlavor", offer["name"])["spec"].get("nodeLabels", {})
                 quotas = {
                     (queue["metadata"]["name"], offer["name"], each["name"]): parse_quantity(each["nominalQuota"])

@@ -34,6 +34,15 @@ def _manifests(file, namespace, service, port):
     yield {"apiVersion": "v1", "kind": "Service", "metadata": {"name": service, "namespace": namespace}, "spec": spec}
 
 
+def _spawn(cluster, command, namespace, log):
+    with log.open("a") as file:
+        return cluster.spawn("env", f"NAMESPACE={namespace}", *command, stdout=file, stderr=file)
+
+
+def _wait_for_webhook(cluster, port):
+    wait_for(lambda: cluster.run("bash", "-c", f"</dev/tcp/127.0.0.1/{port}", check=False).returncode == 0)
+
+
 def _start(cluster, command, namespace, service, secret, port, certificates, log):
     cluster.kubectl("create", "namespace", namespace)
     cluster.kubectl("create", "secret", "generic", secret, "-n", namespace)
@@ -43,16 +52,17 @@ def _start(cluster, command, namespace, service, secret, port, certificates, log
     certificates.mkdir(parents=True, exist_ok=True)
     for stale in certificates.iterdir():
         stale.unlink()
-    with log.open("w") as file:
-        cluster.spawn("env", f"NAMESPACE={namespace}", *command, stdout=file, stderr=file)
+    process = _spawn(cluster, command, namespace, log)
     # Each makes its own certificate, and waits for a kubelet to mount it.
     files = wait_for(lambda: cluster.get("-n", namespace, "secret", secret).get("data"))
     for name in ("tls.key", "tls.crt"):
         (certificates / name).write_bytes(base64.b64decode(files[name]))
-    wait_for(lambda: cluster.run("bash", "-c", f"</dev/tcp/127.0.0.1/{port}", check=False).returncode == 0)
+    _wait_for_webhook(cluster, port)
+    return process
 
 
 def install_real_controllers(cluster, folder, state):
+    """Returns a function that turns Kueue's PyTorchJob integration on or off."""
     # For an earlier release's workers. Kubeflow's own uses an nslookup that the test image does not have.
     wait = "until nc -w 1 {{.MasterAddr}} 9464 -e true; do sleep 1; done"
     (state / "init.json").write_text(
@@ -82,10 +92,22 @@ def install_real_controllers(cluster, folder, state):
         },
     }
     (state / "kueue.json").write_text(json.dumps(configuration))
-    _start(
+    command = [folder / "kueue", f"--config={state}/kueue.json"]
+    kueue = _start(
         cluster,
-        [folder / "kueue", f"--config={state}/kueue.json"],
+        command,
         "kueue-system", "kueue-webhook-service", "kueue-webhook-server-cert", 9444,
         state / "kueue",
         state / "log/kueue.log",
     )  # fmt: skip
+
+    def manage_pytorchjobs(is_on):
+        nonlocal kueue
+        kueue.kill()
+        kueue.wait()
+        changes = {} if is_on else {"integrations": {"frameworks": ["batch/job"]}}
+        (state / "kueue.json").write_text(json.dumps(configuration | changes))
+        kueue = _spawn(cluster, command, "kueue-system", state / "log/kueue.log")
+        _wait_for_webhook(cluster, 9444)
+
+    return manage_pytorchjobs

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 from tests.cluster.harness import kueue_controller
 from tests.support.paths import external
@@ -44,14 +45,19 @@ def _suspend_on_creation(resource, path):
 
 
 def install_stand_ins(cluster):
+    """Returns a function that turns Kueue's PyTorchJob integration on or off."""
     crd = UPSTREAM_CRD.read_text() if UPSTREAM_CRD.exists() else json.dumps(schemaless_crd(api.PYTORCH_JOBS))
     cluster.kubectl("apply", "--server-side", "-f", "-", stdin=crd)
     kinds = kueue_controller.KINDS.values()
     cluster.apply(*(schemaless_crd(each, each.kind in kueue_controller.NAMESPACED) for each in kinds))
     cluster.wait_for_crds()
-    cluster.apply(
-        *_suspend_on_creation(api.JOBS, "/spec/suspend"),
-        *_suspend_on_creation(api.PYTORCH_JOBS, "/spec/runPolicy/suspend"),
-    )
+    policy, binding = _suspend_on_creation(api.PYTORCH_JOBS, "/spec/runPolicy/suspend")
+    cluster.apply(*_suspend_on_creation(api.JOBS, "/spec/suspend"), policy, binding)
     for module in ("pytorchjob_controller", "kueue_controller"):
         cluster.spawn(sys.executable, "-m", f"tests.cluster.harness.{module}")
+
+    def manage_pytorchjobs(is_on):
+        cluster.kubectl("apply" if is_on else "delete", "-f", "-", stdin=json.dumps(binding))
+        time.sleep(2)  # until the API server has taken it up
+
+    return manage_pytorchjobs
