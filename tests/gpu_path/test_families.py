@@ -1,14 +1,10 @@
 """Each model family, and each kind of adapter, trains and exports on CUDA."""
 
-import json
-import struct
 
 import pytest
-import torch
-import transformers
 
 from tests.gpu_path.checks import assert_steady
-from tests.support.architectures import FAMILIES, LAYERS, on_rows, save_tiny, token_rows
+from tests.support.architectures import FAMILIES, LAYERS, on_rows, save_tiny, token_rows, write_empty_model
 from tests.support.jobs import merged, write_rows
 from tests.support.marks import in_acceptance, sampled
 from trainmaster.planning.presets import PRESETS
@@ -45,29 +41,23 @@ def test_each_family_runs(on_gpus, tiny, kind, adapter):
         ("llama", QLORA | {"gpus": 2, "card": "rtx-4090"}),
         in_acceptance("llama", QLORA | {"gpus": 2, "card": "rtx-4090", "backend": "inductor"}),
         ("qwen3_moe", merged(QLORA, {"lora": {"targetModules": ["all-linear", "experts"]}} | RECOMPUTED)),
+        ("qwen3_moe", {"card": "a100-80gb", "lora": {"rank": 4, "targetModules": ["experts"]}}),
+        in_acceptance("gpt_oss", {"card": "l4", "backend": "inductor"}),
         ("mixtral", RECOMPUTED | {"gpus": 2, "model": {"config": {"output_router_logits": True}}}),
     ],
-    ids=["qlora", "qlora with kernels", "quantized and adapted experts", "balancing loss"],
+    ids=[
+        "qlora",
+        "qlora with kernels",
+        "quantized and adapted experts",
+        "adapted experts on an a100",
+        "experts on an l4",
+        "balancing loss",
+    ],
 )
 def test_it_is_steady(on_gpus, tiny, kind, changes):
     schedule = {"data": {"validationFraction": 0.2}, "evaluation": {"everySteps": 3}, "training": {"maxSteps": 6}}
     seen = on_gpus(**merged(merged(tiny(kind), schedule), changes))
     assert_steady(seen.ranks, seen.result.report.plan, LAYERS)
-
-
-def write_empty_model(folder, config):
-    """A sparse file of zeros, so that loading is real and the disk is not."""
-    config = transformers.AutoConfig.for_model(**config)
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
-    return str(folder)
 
 
 @pytest.mark.acceptance

@@ -1,6 +1,8 @@
 """A tiny random model of any architecture, made by shrinking its default config."""
 
 import itertools
+import json
+import struct
 
 import torch
 import transformers
@@ -145,3 +147,18 @@ def plain_loss(model, rows):
 def on_rows(source, rows_file, steps=3):
     training = {"maxSteps": steps, "globalBatchSize": 4, "sequenceLength": 64}
     return {"model": {"source": source}, "data": {"train": [{"source": rows_file}]}, "training": training}
+
+
+def write_empty_model(folder, config):
+    """A sparse file of zeros, so that loading is real and the disk is not."""
+    config = transformers.AutoConfig.for_model(**config)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+    return str(folder)
