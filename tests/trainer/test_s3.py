@@ -1,17 +1,21 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import peft
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 from tests.support import hooks, reference
 from tests.support.jobs import merged, write_rows
 from tests.support.models import download
 from tests.support.previews import generate
-from tests.support.s3 import SECRET, s3_server
+from tests.support.s3 import R2, SECRET, Google, behaving_like, s3_server
 from tests.support.training import Result, pretraining
 from trainmaster.cli.main import app
 from trainmaster_trainer.data.indexed import write_indexed
@@ -120,6 +124,66 @@ def test_only_one_writer_gets_a_number(s3):
     with pytest.raises(FileExistsError):
         claim.create_exclusively(b"{}")
     assert claim.read_json() == {"job": "first"}
+
+
+def small_parts():
+    """So that a checkpoint of megabytes is uploaded in parts, as a real one is."""
+    import s3fs
+
+    s3fs.S3FileSystem.default_block_size = 5 << 20
+
+
+def test_r2_gets_a_checkpoint_in_parts_of_one_size(train, s3, data, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(data / "llama", intermediate_size=4096)
+    config.save_pretrained(tmp_path / "wide")
+    model = {"source": str(tmp_path / "wide"), "init": "random", "tokenizer": str(data / "llama")}
+    with behaving_like(store := R2(), s3[1]) as variables:
+        settings = {"model": model, "training": {"maxSteps": 1}, "output": {"location": "s3://test/r2"}}
+        assert train(environment=variables, hook=small_parts, **settings).report.checkpoints.latest.step == 1
+    assert max(map(len, store.uploads.values())) > 2
+
+
+def as_if_large():
+    """s3fs then copies every file in parts."""
+    import s3fs.core
+
+    s3fs.core.MANAGED_COPY_THRESHOLD = 1000
+
+
+def test_googles_endpoint_takes_a_run_that_resumes_and_replaces_its_model(train, s3, tmp_path):
+    with behaving_like(Google(), s3[1]) as variables:
+        settings = {"environment": variables, "hook": as_if_large, "output": {"location": "s3://test/google"}}
+        train(training={"maxSteps": 2}, **settings)
+        train(**settings)
+    result, expected = downloaded(s3[0], "google", tmp_path / "result"), train()
+    assert result.losses == expected.losses
+    torch.testing.assert_close(result.weights, expected.weights)
+
+
+_RIVALS = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from trainmaster_trainer.storage.locations import locate
+
+claim, together = locate("s3://test/rivals/1", {}), threading.Barrier(4)
+(claim.parent / "absent").remove()
+
+def take(name):
+    together.wait()
+    try:
+        return claim.create_exclusively(name.encode()) or name
+    except FileExistsError:
+        return ""
+
+print("".join(ThreadPoolExecutor(4).map(take, "abcd")), claim.fs.cat_file(claim.path).decode())
+"""
+
+
+def test_only_one_writer_gets_a_number_on_googles_endpoint_which_ignores_the_condition(s3):
+    with behaving_like(Google(), s3[1]) as variables:
+        said = subprocess.check_output([sys.executable, "-c", _RIVALS], env=os.environ | variables, text=True)
+    winners, stored = said.split()
+    assert winners == stored
 
 
 @pytest.mark.parametrize(

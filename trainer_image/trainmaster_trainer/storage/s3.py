@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from filelock import FileLock
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.storage.paths import StoragePath
+
+_RIVAL_SECONDS = 3.0  # far longer than it takes to look for a small file and write it
 
 
 @functools.cache
@@ -27,16 +30,26 @@ def scratch() -> Path:
     return Path(os.environ.get(SCRATCH_VARIABLE) or _own_scratch().name)
 
 
+@functools.cache
+def _register_filesystem() -> None:
+    """With fsspec, because torch's checkpoints open a filesystem of their own."""
+    from trainmaster_trainer.storage.s3_stores import AnyStore  # takes a moment, which jobs on claims need not pay
+
+    fsspec.register_implementation("s3", AnyStore, clobber=True)
+
+
 class S3Path(StoragePath):
     """On S3, where there are no folders and no renames, and a write is all or nothing by itself."""
 
     @property
     def fs(self) -> Any:
+        _register_filesystem()
         # Other ranks write too, so a remembered listing would be wrong.
         return fsspec.filesystem("s3", use_listings_cache=False, default_block_size=8 << 20)
 
     @property
     def url(self) -> str:
+        _register_filesystem()
         return f"s3://{self.path}"
 
     def _kind(self) -> str | None:
@@ -104,12 +117,24 @@ class S3Path(StoragePath):
         self.fs.pipe_file(self.path, content)
 
     def create_exclusively(self, content: bytes) -> None:
+        """`content` must differ from that of any other writer."""
+        if self.exists() or not self._write_if_absent(content):
+            raise FileExistsError(self.location)
+        # Google's endpoint ignores the condition, so it accepts this second write too. All who found no file then
+        # write theirs within moments, and the last of them wins.
+        if self._write_if_absent(content):
+            time.sleep(_RIVAL_SECONDS)
+            if self.fs.cat_file(self.path) != content:
+                raise FileExistsError(self.location)
+
+    def _write_if_absent(self, content: bytes) -> bool:
         try:
             self.fs.pipe_file(self.path, content, mode="create")
-        except OSError as error:  # s3fs knows the refusal only in Amazon's own wording
+        except OSError:  # s3fs knows the refusal only in Amazon's own wording
             if self.exists():
-                raise FileExistsError(self.location) from error
+                return False
             raise
+        return True
 
     def remove(self) -> None:
         self.fs.rm_file(self.path)
