@@ -1,20 +1,24 @@
 """The report, the model card and comparisons."""
 
+import itertools
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from functools import partial
 
 import pytest
+import transformers
 from huggingface_hub import ModelCard
 from typer.testing import CliRunner
 
 from tests.compatibility.releases import STORED
 from tests.support import hooks
 from tests.support.jobs import manifest, merged, prompt_learning, with_faults, write_rows
-from tests.support.training import CLASSIFY, PREFERENCE, SHORT_RUN
+from tests.support.paths import ROOT
+from tests.support.training import CLASSIFY, PREFERENCE, SHORT_RUN, on_file
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Report
 from trainmaster.cli.main import app
@@ -109,6 +113,33 @@ def test_the_cards_code_loads_the_result(train, data, folder, changes):
         names,
     )
     assert (names["model"] is not None, card.data.tags[0]) == (True, "trainmaster")
+    assert "vllm serve" not in card.text, "it cannot load these as adapters"
+
+
+def vllm_settings(text, places):
+    """The stop tokens and the largest rank that vLLM takes from the text's command for an adapter."""
+    command = next(each for each in re.findall(r"```sh(.*?)```", text, re.DOTALL) if "--enable-lora" in each)
+    words = [places.get(word, word) for word in shlex.split(command.replace("\\\n", ""))]
+    flags, base = dict(itertools.pairwise(words)), words[2]
+    stops = transformers.GenerationConfig.from_pretrained(flags.get("--generation-config", base)).eos_token_id
+    tokenizer = transformers.AutoTokenizer.from_pretrained(flags.get("--tokenizer", base))
+    tokens = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+    return set(tokenizer.convert_ids_to_tokens(list(tokens))), int(flags["--max-lora-rank"])
+
+
+def test_vllm_stops_at_the_token_that_an_adapter_was_taught_by_the_docs_command_and_the_cards(train, data, tmp_path):
+    base, tokenizer = tmp_path / "base", transformers.AutoTokenizer.from_pretrained(data / "llama")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|done|>"]})
+    model = transformers.AutoModelForCausalLM.from_pretrained(data / "llama")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|done|>{% endfor %}"
+    chats = on_file("chats.jsonl") | {"chatTemplate": template + "{{ 'assistant:' if add_generation_prompt }}"}
+    adapter = train(model={"source": str(base)}, lora={"rank": 24}, data=chats).folder / "adapter"
+    places = {"BASE": base, "runs/tuned/adapter": adapter, "path/to/this/folder": adapter}
+    assert "<|done|>" in vllm_settings((ROOT / "docs/serving.md").read_text(), places)[0]
+    assert vllm_settings((adapter / "README.md").read_text(), places) == ({"<|endoftext|>", "<|done|>"}, 32)
 
 
 def test_the_card_has_the_scores_and_no_row_or_secret(train, hostile):

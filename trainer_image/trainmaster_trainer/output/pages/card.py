@@ -2,7 +2,9 @@
 
 import json
 import re
+import shlex
 
+from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
 from trainmaster.planning.presets import PRESETS
 from trainmaster_trainer.output.pages.facts import RunFacts
@@ -11,10 +13,27 @@ from trainmaster_trainer.output.pages.rendering import render
 _SHOWN = re.compile(
     r"task|(lora|preference|distillation|optimizer)(\.|$)|training\.(globalBatchSize|seed)|model\.config\."
 )
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
 
 
 def _on_hub(location: str | None) -> str | None:
     return parsed.root if (parsed := Location.parse(location or "")).scheme == "hf" else None
+
+
+def _vllm_command(config: Json, base: str, commit: str | None, name: str) -> str | None:
+    """For the adapter with this config, if it holds nothing but the adapters of linear layers."""
+    needed = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
+    rank = next((each for each in _VLLM_RANKS if each >= needed), None)
+    is_more = config.get("modules_to_save") or config.get("target_parameters")
+    if not rank or config.get("task_type") != "CAUSAL_LM" or is_more:
+        return None
+    lines = (
+        ["vllm", "serve", base, *(["--revision", commit] if commit else [])],
+        ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={name}"],
+        # vLLM would take both from the base, and so lose the chat template and the stop tokens that were taught.
+        ["--tokenizer", name, "--generation-config", name],
+    )
+    return " \\\n  ".join(map(shlex.join, lines))
 
 
 def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: int) -> str:
@@ -30,6 +49,7 @@ def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: i
         "datasets": [found for each in sources if (found := _on_hub(each["source"]))],
         "tags": ["trainmaster", spec["task"]],
     }
+    adapter = (run.root / folder / "adapter_config.json").read_json()
     return render(
         "card.md",
         header={key: json.dumps(value) for key, value in header.items() if value},
@@ -44,5 +64,6 @@ def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: i
         auto_class=auto_class,
         labels=labels,
         name=json.dumps(name),
+        serving=adapter and base and _vllm_command(adapter, _on_hub(base) or base, commit, "path/to/this/folder"),
         base_arguments=json.dumps(_on_hub(base) or base) + (f', revision="{commit}"' if commit else ""),
     )
