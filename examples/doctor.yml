@@ -21,8 +21,8 @@ spec:
             - {name: TMPDIR, value: /scratch}
             - {name: USER, value: trainer}
           resources:
-            requests: {cpu: 4, memory: 16Gi}
-            limits: {nvidia.com/gpu: 2}  # with one, NCCL is not checked
+            requests: {cpu: 6, memory: 32Gi, ephemeral-storage: 8Gi}
+            limits: {nvidia.com/gpu: 2}  # with one, NCCL and the trials on several GPUs are left out
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

@@ -122,16 +122,23 @@ def generate(
 
 
 @app.command()
-def doctor(style: Format = Style.text) -> None:
+def doctor(
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TRIAL", help="Make this trial and no others. May be repeated.")
+    ] = None,
+    style: Format = Style.text,
+) -> None:
     """Check this machine's GPUs against the plain path, on tiny models. Exits with 0 only if all checks hold."""
 
     def show(check: Json) -> None:
-        colour = {"ok": "green", "failed": "red"}.get(check["status"])
+        colour = {"ok": "green", "failed": "red", "unfinished": "red"}.get(check["status"])
         text = printable(" ".join(filter(None, (check["found"], check.get("change")))))
-        status = typer.style(f"{check['status']:<8}", fg=colour)
+        status = typer.style(f"{check['status']:<11}", fg=colour)
         typer.echo(f"{status}{check['name']:<24} {text}", err=style is Style.json)
 
-    report = call_tool("doctor", show)
+    report = call_tool("doctor", show, only or ())
+    if report["notMade"]:
+        typer.echo(f"Not made: {'; '.join(report['notMade'])}.", err=style is Style.json)
     if style is Style.json:
         typer.echo(json.dumps(report, indent=2))
     raise typer.Exit(0 if report["ok"] else 1)

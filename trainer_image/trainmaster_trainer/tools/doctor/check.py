@@ -7,10 +7,11 @@ from trainmaster.api.base import Json, Record
 
 class Check(Record):
     name: str
-    status: Literal["ok", "failed", "skipped"]
+    status: Literal["ok", "failed", "skipped", "unfinished"]
     found: str
     change: str | None = None  # what to do about a failure
     figures: Json | None = None
+    seconds: int | None = None  # that a trial took
 
     @classmethod
     def of(cls, name: str, holds: bool, found: str, change: str, figures: Json | None = None) -> "Check":
@@ -20,3 +21,8 @@ class Check(Record):
     @classmethod
     def skipped(cls, name: str, why: str) -> "Check":
         return cls(name=name, status="skipped", found=why)
+
+    @classmethod
+    def unfinished(cls, name: str) -> "Check":
+        found = "Time ran out: a trial hangs, or this machine has too few cores for them all."
+        return cls(name=name, status="unfinished", found=found, change=f"Run it alone, with --only '{name}'.")

@@ -10,6 +10,7 @@ import torch
 
 from trainmaster.api.units import format_bytes
 from trainmaster_trainer.runtime import locked_memory
+from trainmaster_trainer.runtime.driver import load_driver
 from trainmaster_trainer.tools.doctor.check import Check
 
 _INFINIBAND = Path("/dev/infiniband")
@@ -24,12 +25,10 @@ def check_driver() -> Check:
             f"No GPU can be used: torch {torch.__version__} has no CUDA.",
             "Install a CUDA build of torch.",
         )
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
+    if (driver := load_driver()) is None:
         change = "Run this on a GPU host; in a pod, ask for nvidia.com/gpu."
         return Check.of("driver", False, "No GPU was found: there is no NVIDIA driver.", change)
+    driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
     offered, needed = (version.value // 1000, version.value % 1000 // 10), int(torch.version.cuda.partition(".")[0])
     return Check.of(
         "driver",

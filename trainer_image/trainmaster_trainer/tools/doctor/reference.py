@@ -1,52 +1,98 @@
-"""A tiny model with its rows, and their loss and gradients by plain transformers in fp32 on the CPU."""
+"""What a job should compute, by plain transformers, PEFT and torchao in fp32 on the CPU, one row at a time."""
 
-import json
-import random
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import tokenizers
+import peft
 import torch
+import torch.nn.functional as F
 import transformers
+from torchao.quantization import to_nf4
 
-ROWS, LENGTH = 12, 256
-_WORDS = [f"w{number}" for number in range(1, 512)]
+from trainmaster.api.base import Json
+from trainmaster_trainer.tools.doctor.inputs import END, Row
 
-
-@dataclass(frozen=True)
-class Reference:
-    folder: Path  # with model/ and rows.jsonl
-    weights: dict[str, torch.Tensor]
-    loss: float
-    gradients: dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
+_PIECE = 512  # tokens of a document
 
 
-def build_reference(folder: Path) -> Reference:
-    vocabulary = {word: number for number, word in enumerate(["<end>", *_WORDS])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<end>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder / "model")
-    # Heads of 64 with grouped keys take the same kernels as a full-size model's.
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(vocabulary), num_hidden_layers=2, bos_token_id=0, eos_token_id=0, initializer_range=0.05, **sizes
+def load(folder: Path | str) -> Any:
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+
+
+def starting_model(spec: Json) -> Any:
+    model, lora = load(spec["model"]["source"]), spec.get("lora")
+    if not lora:
+        return model
+    for layer in model.model.layers.modules() if lora.get("quantize") else ():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = to_nf4(layer.weight.data, 64, 256).get_original_weight()
+    model = peft.PeftModel.from_pretrained(model, lora["from"], is_trainable=True, torch_device="cpu")
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in lora.get("alsoTrain", ()):
+            module.requires_grad_()
+    return model
+
+
+def trained(model: Any) -> Tensors:
+    """By their names in an export."""
+    return {name.replace(".default.", "."): each for name, each in model.named_parameters() if each.requires_grad}
+
+
+def logits(model: Any, prompt: list[int], continuation: list[int]) -> torch.Tensor:
+    """Those that predict each token of the continuation."""
+    tokens = torch.tensor([[*prompt, *continuation[:-1]]])
+    return model(input_ids=tokens, logits_to_keep=len(continuation), use_cache=False).logits[0]
+
+
+def _log_prob(model: Any, prompt: list[int], continuation: list[int]) -> torch.Tensor:
+    return -F.cross_entropy(logits(model, prompt, continuation), torch.tensor(continuation), reduction="sum")
+
+
+def _continuations(model: Any, rows: list[Row]) -> Iterator[tuple[list[int], list[int]]]:
+    for row in rows:
+        tokens = [*row.answer, END]
+        if row.prompt:
+            yield row.prompt, tokens
+            continue
+        # A document. Through its windows a token sees only so far, and RoPE knows only distances, so it can be cut.
+        reach = model.config.sliding_window * model.config.num_hidden_layers
+        for start in range(1, len(tokens), _PIECE):
+            yield tokens[max(0, start - reach) : start], tokens[start : start + _PIECE]
+
+
+def _losses(model: Any, spec: Json, rows: list[Row]) -> Iterator[torch.Tensor]:
+    if spec.get("task") == "preference":
+        for row in rows:
+            lead = _log_prob(model, row.prompt, [*row.answer, END])
+            lead = lead - _log_prob(model, row.prompt, [*(row.rejected or ()), END])
+            # At the first step, DPO's reference model is the model itself.
+            yield -F.logsigmoid(spec["preference"]["beta"] * (lead - lead.detach())) / len(rows)
+        return
+    parts = list(_continuations(model, rows))
+    targets = sum(len(continuation) for _, continuation in parts)
+    yield from (-_log_prob(model, *part) / targets for part in parts)
+
+
+def backward(model: Any, spec: Json, rows: list[Row]) -> float:
+    """Leaves a step's gradients on the model, and returns its loss."""
+    model.zero_grad()
+    total = 0.0
+    for loss in _losses(model, spec, rows):
+        loss.backward()
+        total += loss.item()
+    return total
+
+
+def train(model: Any, spec: Json, rows: list[Row]) -> float:
+    """Returns the first step's loss."""
+    settings, losses = spec["optimizer"], []
+    optimizer = torch.optim.AdamW(
+        model.parameters(), settings["learningRate"], settings["betas"], settings["epsilon"], weight_decay=0
     )
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(folder / "model")
-
-    rolls, total, count = random.Random(0), torch.zeros(()), 0
-    prompt: list[str] = []
-    with (folder / "rows.jsonl").open("w") as rows:
-        for _ in range(ROWS):
-            own, answer = (rolls.choices(_WORDS, k=rolls.randint(3, LENGTH // 2 - 1)) for _ in range(2))
-            prompt = [*prompt[: rolls.randint(0, len(prompt))], *own][: LENGTH // 2]  # so that the rows form trees
-            print(json.dumps({"prompt": " ".join(prompt), "completion": f" {' '.join(answer)}"}), file=rows)
-            tokens = torch.tensor([vocabulary[word] for word in (*prompt, *answer, "<end>")])
-            logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
-            total = total + torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum")
-            count += len(logits)
-    (total / count).backward()
-    parameters = dict(model.named_parameters())
-    weights = {name: parameter.detach() for name, parameter in parameters.items()}
-    return Reference(folder, weights, total.item() / count, {name: each.grad for name, each in parameters.items()})
+    for _ in range(spec["training"]["maxSteps"]):
+        losses.append(backward(model, spec, rows))
+        optimizer.step()
+    return losses[0]

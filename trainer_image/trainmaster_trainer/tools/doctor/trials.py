@@ -1,141 +1,131 @@
-"""Each fast path as a real job on a tiny model, compared with the reference."""
+"""What is tried: each fast path and each kind of job, as a spec on a tiny model."""
 
 import importlib.util
-import json
-import os
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import torch
-from safetensors.torch import load_file
+from functools import partial
 
 from trainmaster.api.base import Json
-from trainmaster.api.job import API_VERSION, KIND
+from trainmaster_trainer.tools.doctor import comparisons, inputs
 from trainmaster_trainer.tools.doctor.check import Check
-from trainmaster_trainer.tools.doctor.reference import LENGTH, ROWS, Reference
+from trainmaster_trainer.tools.doctor.comparisons import Finding
+from trainmaster_trainer.tools.doctor.inputs import Inputs
+from trainmaster_trainer.tools.doctor.jobs import JobFailed, OutOfTime, Workplace, merged
 
-Tensors = dict[str, torch.Tensor]
-# With an epsilon far above every gradient, Adam's first step is the gradient times the rate over epsilon. That is
-# made so large that the gradient can be read from the exported weights, whatever the engine and however they round.
-_GAIN, _EPSILON = 1e3, 1e5
-_REVEALING = {"learningRate": _GAIN * _EPSILON, "epsilon": _EPSILON, "weightDecay": 0, "gradientClip": 0}
-_LOSS_TOLERANCE = 0.01
+_UNCOMPILED = "Try training.compile: false, then training.packing: false."
+_REPORT = "Do not train this kind of job here, and attach the output of `doctor -o json` to a bug report."
+_LONG = 32_768  # a length-by-length mask would take gigabytes
+_SPEED = {
+    "task": "pretrain",
+    "model": {
+        "preset": "llama3.2-1b",
+        # Cut down until it fits any card.
+        "config": {"hidden_size": 2048, "num_hidden_layers": 4, "vocab_size": 32_768}
+        | {"initializer_range": 0.02, "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 0},
+    },
+    "data": {"mock": True},
+    "training": {"maxSteps": 10, "globalBatchSize": 16, "sequenceLength": 2048},
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
-    change: str
-    training: Json
-    parallelism: Json = field(default_factory=lambda: {"engine": "fsdp2"})
-    gpus: int = 1
-    tolerance: float = 0.06  # of each tensor's gradient, relative to its norm. Rounding to bf16 costs about 0.02
+    change: str  # what to do if it fails
+    spec: Json = field(default_factory=dict)
+    inputs: Inputs = field(default_factory=Inputs)
+    compare: Callable[[Workplace, Inputs, Json], Finding] = comparisons.gradients
     obstacle: str | None = None
-    resumes: bool = False
+    is_timed: bool = False  # it must have the machine to itself
+
+    def check(self, place: Workplace) -> Check:
+        if self.obstacle:
+            return Check.skipped(self.name, self.obstacle)
+        try:
+            finding = self.compare(place, self.inputs, self.spec)
+        except JobFailed as failure:
+            return Check.of(self.name, False, str(failure), self.change)
+        except OutOfTime:
+            return Check.unfinished(self.name)
+        except Exception as error:  # a broken output or library must not cost the other trials
+            problem = f"It could not be compared with its reference ({type(error).__name__}: {str(error)[:300]})."
+            return Check.of(self.name, False, problem, _REPORT)
+        return Check.of(self.name, finding.holds, finding.text, self.change, finding.figures)
+
+
+def _eager(**training: object) -> Json:
+    return {"training": {"compile": False} | training}
+
+
+def _on(gpus: int, **parallelism: object) -> Json:
+    return {"resources": {"gpu": {"perNode": gpus}}, "parallelism": parallelism}
 
 
 def trials(gpus: int, has_fp8: bool) -> Iterator[Trial]:
-    """The slowest first."""
-    eager, megatron = {"compile": False}, {"engine": "megatron"}
-    fp8, no_fp8 = {"precision": "fp8-mixed"}, None if has_fp8 else "This card has no FP8."
-    no_megatron = None if importlib.util.find_spec("megatron") else "megatron-core is not installed."
+    """The most basic first, in case time runs out. A trial is compiled, as jobs are by default, unless it says not."""
+    no_fp8, alone = None if has_fp8 else "This card has no FP8.", None if gpus > 1 else "It needs two GPUs."
+    yield Trial("plain path", "Have the card and its driver checked.", _eager(packing=False))
+    yield Trial("packing", "Set training.packing to false.", _eager(packing=True, sharePrefixes=False))
+    yield Trial("shared prefixes", "Set training.sharePrefixes to false.", _eager(sharePrefixes=True))
+    recomputed = {"training": {"compile": True, "activationCheckpointing": "full"}}
+    yield Trial("compilation", "Set training.compile to false.", recomputed)
+    yield Trial("all GPUs", "See the NCCL check.", _eager() | _on(gpus, tensor=1), obstacle=alone)
+    yield Trial(
+        "save and resume", "Set checkpoints.background to false.", _eager(), compare=comparisons.overlapping_save
+    )
+    yield Trial("generation", "Leave evaluation.generate out.", _eager(), compare=comparisons.greedy_answers)
+    yield from _kinds_of_job(alone)
+    yield from _kinds_of_model()
+    yield Trial("tensor parallelism", "Set parallelism.tensor to 1.", _on(2, tensor=2), obstacle=alone)
+    yield Trial("FP8", "Leave training.precision out.", {"training": {"precision": "fp8-mixed"}}, obstacle=no_fp8)
+    yield from _megatron(no_fp8, alone)
+    advice = "Check with nvidia-smi that nothing else uses the card, and that it is not throttled."
+    yield Trial("speed and memory", advice, _SPEED, compare=comparisons.speed_and_memory, is_timed=True)
+
+
+def _kinds_of_job(alone: str | None) -> Iterator[Trial]:
+    adapted, quantized = Inputs(adapter=inputs.linear_adapter), {"lora": {"quantize": "nf4"}}
+    yield Trial("LoRA", _UNCOMPILED, inputs=adapted)
+    yield Trial("QLoRA", "Leave lora.quantize out.", quantized, adapted)
+    sharded = quantized | _eager() | _on(2, tensor=1, replicate=1)
+    yield Trial("QLoRA, two GPUs", "Use one GPU, or leave lora.quantize out.", sharded, adapted, obstacle=alone)
+    yield Trial("DPO", _UNCOMPILED, {"task": "preference", "preference": {"beta": 0.1}}, Inputs(rows=inputs.pairs))
+    copies = inputs.copies_for_several_chunks()
+    one_pass = {"training": {"microBatchSize": copies * inputs.ROWS, "sharePrefixes": False}}
+    yield Trial("chunked loss", _UNCOMPILED, one_pass, Inputs(inputs.large_vocabulary, copies=copies))
+
+
+def long_sequence(length: int) -> Trial:
+    return Trial(
+        "window, long sequence",
+        _REPORT,
+        {
+            "task": "pretrain",
+            "training": {"sequenceLength": length},
+            "model": {"config": {"max_position_embeddings": length}},
+        },
+        Inputs(inputs.one_sliding_layer, rows=partial(inputs.document, length)),
+        comparisons.gradients_and_memory,
+    )
+
+
+def _kinds_of_model() -> Iterator[Trial]:
+    yield Trial("experts", _UNCOMPILED, inputs=Inputs(inputs.experts))
+    adapted = Inputs(inputs.cancelling_experts, inputs.expert_adapter)
+    yield Trial(
+        "LoRA on experts", "Leave experts out of lora.targetModules.", {"lora": {"alsoTrain": ["gate"]}}, adapted
+    )
+    yield Trial("sliding window", _UNCOMPILED, inputs=Inputs(inputs.gemma3))
+    yield long_sequence(_LONG)
+    yield Trial("heads of 512", _UNCOMPILED, inputs=Inputs(inputs.gemma4))
+    yield Trial("heads of 192/128", _UNCOMPILED, inputs=Inputs(inputs.deepseek))
+
+
+def _megatron(no_fp8: str | None, alone: str | None) -> Iterator[Trial]:
+    absent = None if importlib.util.find_spec("megatron") else "megatron-core is not installed."
     has_engine = importlib.util.find_spec("transformer_engine") is not None
-    no_engine = no_megatron or (None if has_engine else "Transformer Engine is not installed.")
-    yield Trial("FP8", "Leave training.precision out.", fp8, tolerance=0.35, obstacle=no_fp8)
-    yield Trial("compilation", "Set training.compile to false.", {"compile": True, "activationCheckpointing": "full"})
-    yield Trial("save and resume", "Set checkpoints.background to false.", eager, resumes=True)
-    yield Trial("Transformer Engine" if has_engine else "Megatron", "Use fsdp2.", eager, megatron, obstacle=no_megatron)
-    yield Trial("Transformer Engine, FP8", "Use fsdp2.", eager | fp8, megatron, 1, 0.35, no_engine or no_fp8)
-    yield Trial("shared prefixes", "Set training.sharePrefixes to false.", eager | {"sharePrefixes": True})
-    yield Trial("packing", "Set training.packing to false.", eager | {"packing": True, "sharePrefixes": False})
-    yield Trial("plain path", "Have the card and its driver checked.", eager | {"packing": False})
-    sharded, alone = {"engine": "fsdp2", "tensor": 1}, None if gpus > 1 else "It needs two GPUs."
-    yield Trial("all GPUs", "See the NCCL check.", eager, sharded, gpus, obstacle=alone)
-
-
-class _JobFailed(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Bench:
-    reference: Reference
-    devices: list[str]  # as CUDA_VISIBLE_DEVICES names them
-    deadline: float
-
-    def check(self, number: int, trial: Trial) -> Check:
-        if trial.obstacle:
-            return Check.skipped(trial.name, trial.obstacle)
-        try:
-            loss, error, tensor = (self._resumed if trial.resumes else self._first_step)(number, trial)
-        except _JobFailed as failure:
-            return Check.of(trial.name, False, str(failure), trial.change)
-        loss_error = abs(loss / self.reference.loss - 1)
-        subject = "The weights differ from an unbroken run's" if trial.resumes else "The gradients differ"
-        return Check.of(
-            trial.name,
-            loss_error <= _LOSS_TOLERANCE and error <= trial.tolerance,
-            f"The loss differs by {loss_error:.2%}. {subject} by up to {error:.1%} ({tensor}).",
-            trial.change,
-            {"lossError": loss_error, "tensorError": error, "tensorTolerance": trial.tolerance},
-        )
-
-    def _first_step(self, number: int, trial: Trial) -> tuple[float, float, str]:
-        loss, moved = self._train(number, trial, "first", 1, _REVEALING)
-        return loss, *_worst({name: -change / _GAIN for name, change in moved.items()}, self.reference.gradients)
-
-    def _resumed(self, number: int, trial: Trial) -> tuple[float, float, str]:
-        optimizer = {"learningRate": 0.01, "epsilon": 1e-3}  # Adam would blow up the noise of the smallest gradients
-        _, unbroken = self._train(number, trial, "unbroken", 2, optimizer)
-        self._train(number, trial, "broken", 1, optimizer)
-        loss, resumed = self._train(number, trial, "broken", 2, optimizer)
-        return loss, *_worst(resumed, unbroken)
-
-    def _train(self, number: int, trial: Trial, name: str, steps: int, optimizer: Json) -> tuple[float, Tensors]:
-        """The first step's loss, and how far each weight has moved."""
-        inputs, output = self.reference.folder, self.reference.folder / f"{name}-{number}"
-        spec = {
-            "model": {"source": str(inputs / "model")},
-            "data": {"train": [{"source": str(inputs / "rows.jsonl")}]},
-            "resources": {"gpu": {"perNode": trial.gpus}},
-            "parallelism": trial.parallelism,
-            "training": {"maxSteps": steps, "globalBatchSize": ROWS, "sequenceLength": LENGTH} | trial.training,
-            "optimizer": optimizer | {"schedule": "constant", "warmupSteps": 0},
-            "output": {"location": str(output)},
-            "runPolicy": {"backoffLimit": 0, "restartsInPlace": 0},
-        }
-        # Trials that run at the same time begin on different cards, so that all cards get some.
-        first = number % len(self.devices)
-        self._run(spec, output.with_suffix(".yaml"), [*self.devices[first:], *self.devices[:first]])
-        if warnings := json.loads((output / "run.json").read_text()).get("warnings"):
-            raise _JobFailed(" ".join(warnings))
-        exported, before = load_file(output / "model/model.safetensors"), self.reference.weights
-        loss = json.loads((output / "metrics.jsonl").read_text().partition("\n")[0])["loss"]
-        return loss, {key: exported[key].float() - before[key] for key in before}
-
-    def _run(self, spec: Json, file: Path, devices: list[str]) -> None:
-        file.write_text(
-            json.dumps({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "doctor"}, "spec": spec})
-        )
-        try:
-            done = subprocess.run(
-                [sys.executable, "-P", "-m", "trainmaster", "run", file],
-                env={"OMP_NUM_THREADS": "1"} | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(devices)},
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=max(0, self.deadline - time.monotonic()),
-            )
-        except subprocess.TimeoutExpired as error:
-            raise _JobFailed("It did not finish in time: it hangs, or this machine has too few cores.") from error
-        if done.returncode:
-            raise _JobFailed(done.stderr.strip()[-600:])
-
-
-def _worst(found: Tensors, expected: Tensors) -> tuple[float, str]:
-    errors = {name: (found[name] - tensor).norm() / tensor.norm() for name, tensor in expected.items()}
-    return max((float(error.nan_to_num(1e9).clamp(max=1e9)), name) for name, error in errors.items())
+    no_engine = absent or (None if has_engine else "Transformer Engine is not installed.")
+    spec, advice = _eager() | _on(1, engine="megatron"), "Set parallelism.engine to fsdp2."
+    yield Trial("Transformer Engine" if has_engine else "Megatron", advice, spec, obstacle=absent)
+    yield Trial("Megatron, tensor", advice, merged(spec, _on(2, tensor=2)), obstacle=absent or alone)
+    yield Trial("Transformer Engine, FP8", advice, spec | _eager(precision="fp8-mixed"), obstacle=no_engine or no_fp8)
