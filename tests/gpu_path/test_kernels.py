@@ -26,7 +26,7 @@ def attention_of(file):
     """How many fused calls there were, and the operators that were given a length-by-length tensor."""
     events = json.loads(file.read_text())
     sizes = ((name, shape) for name, shapes in events for shape in shapes if len(shape) > 1)
-    square = {name for name, shape in sizes if type(shape[-1]) is int and shape[-2] == shape[-1] >= 700}
+    square = {name for name, shape in sizes if type(shape[-1]) is int and shape[-2] == shape[-1] >= 699}
     return sum(name in FUSED for name, _ in events), square
 
 
