@@ -1,6 +1,5 @@
 """Each model family, and each kind of adapter, trains and exports on CUDA."""
 
-
 import pytest
 
 from tests.gpu_path.checks import assert_steady

@@ -103,7 +103,9 @@ def test_a_cached_model_is_not_downloaded_again_nor_given_without_a_token_nor_tr
     hub = Hub()
     hub.publish("org/gated", data / "llama")
     hub.gated["org/gated"] = "hf_opens_it_0123"
-    prepare(**pod("first"))
+    uncached = prepare(environment=pod("none")["environment"] | {MODEL_CACHE_VARIABLE: ""}, model=pod("none")["model"])
+    assert uncached.report.plan.download_bytes == (data / "llama/model.safetensors").stat().st_size
+    assert prepare(**pod("first")).report.plan.download_bytes == 0
     (weights,) = tmp_path.glob("cache/org/gated/*/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:1000])
     prepare(**pod("second"))

@@ -10,8 +10,8 @@ from tests.support.paths import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# Libraries whose exceptions or types we name, and which come with one that is declared.
-BROUGHT_ALONG = {"botocore", "pydantic_core", "urllib3"}
+# Libraries that come with one that is declared. torch's CUDA builds each bring their own Triton.
+BROUGHT_ALONG = {"botocore", "pydantic_core", "triton", "urllib3"}
 
 
 def names(requirements):

@@ -69,6 +69,7 @@ def prepare(assignment: Assignment, reach: Reach, reporter: Reporter) -> Outcome
             reporter.warn(
                 f"The model cache could not be filled ({error.strerror or error}), so training downloads the weights."
             )
+    verdict.plan.download_bytes = sum(files.download_bytes() for files in job.identity.with_weights(spec))
     rows = reporter.report.data and reporter.report.data.train
     ready = f" {rows.kept:,} rows are {'tokenized' if is_kept else 'checked'}." if rows else ""
     return Outcome.of(Reason.PREPARED, f"The job has passed the checks that need no GPU.{ready}")
