@@ -97,9 +97,10 @@ def test_fp8_leaves_out_the_layers_that_the_tensor_split_makes_too_narrow(on_gpu
 
 def test_a_restart_on_another_node_compiles_nothing_on_any_gpu(on_gpus, tmp_path):
     settings = merged(SCHEDULE, case(2)) | {"backend": "inductor"}
-    first = on_gpus(**merged(settings, {"training": {"maxSteps": 3}}))
+    key = {"TRAINMASTER_COMPILE_CACHE_KEY": "only ours"}
+    first = on_gpus(environment=key, **merged(settings, {"training": {"maxSteps": 3}}))
     assert all(lines[-1]["graphs"] >= 4 for lines in first.ranks), "for training and for validation"
-    again = on_gpus(environment={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}, **settings)
+    again = on_gpus(environment=key | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}, **settings)
     assert [(lines[-1]["graphs"] >= 4, lines[-1]["cache_misses"]) for lines in again.ranks] == [(True, 0)] * 2
 
 

@@ -17,6 +17,7 @@ from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import CHECKPOINT
 from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_commit
 from trainmaster_trainer.storage.paths import StoragePath
+from trainmaster_trainer.storage.unpickling import has_plain_metadata
 
 # All that the engines write there. Nothing else is ever deleted.
 _FILES = rf"__\d+_\d+\.distcp|\.metadata(\.tmp|\.bck)?|common\.pt|metadata\.json|{MARKER_FILES}"
@@ -111,9 +112,8 @@ class CheckpointStore:
 
     def is_intact(self, saved: Saved) -> bool:
         own = sorted(saved.checksums.items())[self._world.rank :: self._world.size]
-        return all(
-            self._world.on_every_rank(lambda: all((saved.folder / name).checksum() == total for name, total in own))
-        )
+        matches = self._world.on_every_rank(lambda: all((saved.folder / name).checksum() == crc for name, crc in own))
+        return all(matches) and self._world.on_leader(lambda: has_plain_metadata(saved.folder))
 
     def newest_intact(self, warn: Callable[[str], None]) -> Saved | None:
         while self._kept and not self.is_intact(self._kept[-1]):

@@ -1,6 +1,10 @@
-"""Keeps what the compiler made beside the output, so that a restart on another node does not compile again."""
+"""Keeps what the compiler made beside the output, so that a restart on another node does not compile again.
 
-import zlib
+Loading it runs it, so it is signed with a key that the output's other writers lack. Without a key it is not kept.
+"""
+
+import hmac
+import os
 
 import torch
 from torch._dynamo.utils import counters
@@ -9,6 +13,9 @@ from torch.compiler._cache import CacheArtifactManager
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.paths import StoragePath
+
+KEY_VARIABLE = "TRAINMASTER_COMPILE_CACHE_KEY"
+_SIGNATURE_BYTES = 32
 
 
 def _everything_compiled() -> tuple[bytes, list[str]]:
@@ -28,10 +35,13 @@ class CompileCache:
 
     def __init__(self, output: OutputFolder, world: World) -> None:
         self._output, self._world = output, world
-        self._graphs_kept = 0
+        self._graphs_kept, self._key = 0, os.environ.get(KEY_VARIABLE, "").strip().encode()
 
     def _file(self, rank: int) -> StoragePath:
         return self._output.root / (f"compiled-{rank}.bin" if rank else "compiled.bin")
+
+    def _signature(self, content: bytes) -> bytes:
+        return hmac.digest(self._key, content, "sha256")
 
     def restore(self) -> None:
         def unpack() -> None:
@@ -39,16 +49,17 @@ class CompileCache:
                 filter(StoragePath.exists, map(self._file, (self._world.rank, self._world.local_rank))), None
             ):
                 with file.open() as stored:
-                    checksum, content = stored.read(4), stored.read()
-                if checksum == zlib.crc32(content).to_bytes(4):  # otherwise it is compiled again
+                    signature, content = stored.read(_SIGNATURE_BYTES), stored.read()
+                if hmac.compare_digest(signature, self._signature(content)):  # otherwise it is compiled again
                     torch.compiler.load_cache_artifacts(content)
 
-        self._world.on_every_rank(unpack)
+        if self._key:
+            self._world.on_every_rank(unpack)
 
     @property
     def has_news(self) -> bool:
         """On this rank. Validation, or a pass of a new shape, compiles long after the first step."""
-        return counters["stats"]["unique_graphs"] > self._graphs_kept
+        return bool(self._key) and counters["stats"]["unique_graphs"] > self._graphs_kept
 
     def keep(self) -> None:
         self._graphs_kept = counters["stats"]["unique_graphs"]
@@ -58,6 +69,6 @@ class CompileCache:
         def write() -> None:
             if content and is_first:
                 self._output.check_lock()
-                self._file(self._world.rank).write(zlib.crc32(content).to_bytes(4) + content)
+                self._file(self._world.rank).write(self._signature(content) + content)
 
         self._world.on_every_rank(write)

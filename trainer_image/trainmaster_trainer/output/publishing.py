@@ -1,9 +1,10 @@
 """Uploads the result to the Hugging Face hub."""
 
-import glob
+import re
 import time
+from pathlib import Path
 
-from huggingface_hub import HfApi, errors, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors, get_token
 
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
@@ -14,8 +15,28 @@ from trainmaster_trainer.storage.paths import StoragePath
 
 _FIELD = "spec.output.publish"
 _PAUSES = (2, 10)  # seconds, between the tries of one launch
-# An earlier upload's would be loaded in place of the new ones.
-_REPLACED = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json"]
+_COMMIT_TITLE = "Trained to step "
+# What `from_pretrained` would load together with our files, or in their place.
+_OF_A_MODEL = re.compile(
+    r"[^/]*\.(safetensors|bin|index\.json|model|tiktoken|jinja)|additional_chat_templates/.*|merges\.txt|vocab\.\w+"
+    r"|([^/]*config|tokenizer|special_tokens_map|added_tokens|chat_template|tekken|labels|prompts)\.json"
+)
+
+
+def _files(api: HfApi, repository: str) -> tuple[set[str], set[str]]:
+    """Those that an upload of ours wrote last, and all others. Raises a Failure if the others are a model."""
+    ours, theirs = set[str](), set[str]()
+    for file in api.list_repo_tree(repository, recursive=True, expand=True):
+        if isinstance(file, RepoFile):
+            is_ours = file.last_commit and re.fullmatch(rf"{_COMMIT_TITLE}\d+", file.last_commit.title)
+            (ours if is_ours else theirs).add(file.path)
+    if taken := sorted(filter(_OF_A_MODEL.fullmatch, theirs)):
+        raise Failure(
+            Reason.OUTPUT_CONFLICT,
+            f"{_FIELD}: {repository} holds files of a model that Trainmaster did not upload, or that were edited "
+            f"since: {', '.join(taken)[:300]}. Name another repository, or delete them there. Nothing was touched.",
+        )
+    return ours, theirs
 
 
 def check_access(settings: Output) -> None:
@@ -41,6 +62,21 @@ def check_access(settings: Output) -> None:
         if settings.visibility == "private" and not api.model_info(repository).private:
             problem = f"{repository} exists and is public. Make it private, or set output.visibility to public."
             raise Failure(Reason.INVALID_SPEC, f"{_FIELD}: {problem}")
+        _files(api, repository)
+
+
+def _commit(repository: str, local: Path, names: list[str], step: int) -> str:
+    api = HfApi()
+    parent = api.model_info(repository).sha  # so that the hub refuses the commit if the files change meanwhile
+    ours, theirs = _files(api, repository)
+    # A page or a licence that someone else wrote stays, and ours goes beside it.
+    places = {f"trainmaster-{name}" if name in theirs else name: local / name for name in names}
+    added = {place: file for place, file in places.items() if place not in theirs and file.exists()}
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationDelete(name) for name in sorted(ours - added.keys() - {".gitattributes"})),
+        *(CommitOperationAdd(place, file) for place, file in added.items()),
+    ]
+    return api.create_commit(repository, operations, commit_message=f"{_COMMIT_TITLE}{step}", parent_commit=parent).oid
 
 
 def upload(settings: Output, folder: StoragePath, names: list[str], step: int) -> str:
@@ -48,14 +84,9 @@ def upload(settings: Output, folder: StoragePath, names: list[str], step: int) -
     repository, local, pauses = Location.parse(settings.publish or "").root, folder.fetch(), list(_PAUSES)
     while True:
         try:
-            commit = HfApi().upload_folder(
-                repo_id=repository,
-                folder_path=local,
-                allow_patterns=list(map(glob.escape, names)),
-                delete_patterns=_REPLACED,
-                commit_message=f"Trained to step {step}",
-            )
-            return f"hf://{repository}@{commit.oid}"
+            return f"hf://{repository}@{_commit(repository, local, names, step)}"
+        except Failure:
+            raise
         except Exception as error:  # the client has several transports, each with errors of its own
             is_denied = name_failure(error).reason is Reason.BAD_CREDENTIALS
             if is_denied or not pauses:

@@ -21,10 +21,12 @@ from trainmaster_trainer.startup.checking import check_job
 from trainmaster_trainer.startup.run import Run
 from trainmaster_trainer.startup.tasks import TASKS
 from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.unpickling import restrict_unpickling
 
 
 def launch(assignment: Assignment, options: LaunchOptions, reporter: Reporter) -> Outcome:
     transformers.logging.disable_progress_bar()
+    restrict_unpickling()
     spec = Spec.model_validate(assignment.spec)
     if warning := locked_memory.shortage(spec.resources, locked_memory.raise_limit()):
         reporter.warn(warning)
