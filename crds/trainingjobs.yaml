@@ -433,6 +433,14 @@ spec:
                             maxLength: 256
                             minLength: 1
                             type: string
+                        ignoreColumns:
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: Columns to leave out, by name.
                         fileType:
                           enum:
                           - jsonl
@@ -532,6 +540,14 @@ spec:
                             maxLength: 256
                             minLength: 1
                             type: string
+                        ignoreColumns:
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: Columns to leave out, by name.
                         fileType:
                           enum:
                           - jsonl
@@ -951,7 +967,7 @@ spec:
                         minimum: 1
                         type: integer
                       maxNewTokens:
-                        description: 'The most tokens of an answer. Default: 128.'
+                        description: 'The most tokens of an answer. Left out, it is raised to 1.5 times the longest expected answer. Default: 128.'
                         maximum: 65536
                         minimum: 1
                         type: integer

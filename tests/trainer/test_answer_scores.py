@@ -16,7 +16,9 @@ CALLS = {
 @pytest.mark.parametrize(
     ("metric", "answer", "right", "score"),
     [
-        ("exactMatch", "The  Oslo.", ["Lima", "oslo"], 100),
+        ("exactMatch", "In  Oslo.", ["Lima", "in oslo"], 100),
+        ("exactMatch", "x=3, y = 4", ["x = 3 y=4."], 100),
+        ("f1", "\u6771\u4eac\u3002", ["\u4eac\u90fd"], 50),
         ("exactMatch", "in Oslo", ["Oslo"], 0),
         ("exactMatch", "<think>Lima?</think> Oslo", ["<think>Hm.</think>Oslo"], 100),
         ("f1", "in Oslo, Norway", ["Oslo"], 50),
@@ -39,6 +41,21 @@ CALLS = {
 )
 def test_scores(metric, answer, right, score):
     assert score_answers([metric], [answer], [right]) == {metric: pytest.approx(score, abs=1e-3)}
+
+
+@pytest.mark.parametrize(
+    ("answer", "right"),
+    [("5", "-5"), ("15", "1.5"), ("5", ".5"), ("12", "1/2"), ("C#", "C++"), (".", "A"), ("", "A"), ("<", ">")],
+)
+def test_signs_points_operators_and_the_letter_a_count(answer, right):
+    metrics = ["exactMatch", "f1", "rougeL"]
+    assert score_answers(metrics, [answer], [[right]]) == dict.fromkeys(metrics, 0)
+    assert score_answers(metrics, [right], [[right]]) == dict.fromkeys(metrics, 100)
+
+
+def test_squads_rule_is_for_squads_rows():
+    scores = [score_answers(["exactMatch"], ["The 'Oslo'"], [["oslo"]], is_squad) for is_squad in (True, False)]
+    assert scores == [{"exactMatch": 100}, {"exactMatch": 0}]
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -121,6 +121,13 @@ LAYOUTS = {
         f"{CHAT} Yes<|endoftext|>\n{CHAT}",
     ),
     "prompt repeated": ({"prompt": "Q", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, CHAT),
+    "text repeated": ({"prompt": HUMAN, "chosen": f"{HUMAN} Yes", "rejected": f"{HUMAN} No"}, HUMAN),
+    "system before whole chats": (
+        {"prompt": [{"role": "system", "content": "S"}], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
+        f"system: S\n{CHAT}",
+    ),
+    "empty system": ({"system": "", "prompt": "Q", "chosen": "Yes", "rejected": "No"}, CHAT),
+    "rendered": ({"prompt": "Q:", "chosen": " Yes<|endoftext|>\n", "rejected": " No<|endoftext|>"}, "Q:"),
     "json cells": ({"prompt": json.dumps([USER]), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])}, CHAT),
     "system": ({"system": "S", "prompt": "Q", "chosen": "Yes", "rejected": "No"}, f"system: S\n{CHAT}"),
     "openai": ({"input": {"messages": [USER]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, CHAT),
@@ -155,8 +162,9 @@ def test_bad_pairs_are_counted_and_a_cut_leaves_the_prompt_whole(show):
     good, long = LAYOUTS["text"][0], " the" * 99
     dropped = [good | {"rejected": None}, good | {"rejected": " Yes"}, good | {"prompt": long}]
     dropped += [good | {"chosen": f"{long} a", "rejected": f"{long} b"}]
+    dropped += [{"prompt": "", "chosen": "It is good", "rejected": "It is bad"}, good | {"weight": 0}]
     shown = show(good | {"chosen": long}, *dropped)
-    assert (shown["kept"], shown["truncated"], shown["dropped"]) == (1, 1, 4)
+    assert (shown["kept"], shown["truncated"], shown["dropped"]) == (1, 1, 6)
     assert [text.removesuffix(trained) for text, trained in shown.pairs] == ["Q:", "Q:"]
     assert show(good | {"chosen": long}, overlong="drop")["dropped"] == 1
 
@@ -167,6 +175,10 @@ def test_bad_pairs_are_counted_and_a_cut_leaves_the_prompt_whole(show):
         ({"prompt": "Q", "chosen": "Yes"}, "line 1: no column rejected"),
         ({"question": "Q", "chosen": "Yes", "rejected": "No"}, "columns: {prompt: question}"),
         ({"chosen": [USER, GOOD], "rejected": [USER | {"content": "R"}, BAD]}, "must share a prompt"),
+        ({"system": "S", "question": "Q", "chosen": "Yes", "rejected": "No"}, "columns: {prompt: question}"),
+        ({"id": "7", "asked": "Is it so?", "chosen": "good", "rejected": "bad"}, "columns: {prompt: asked}"),
+        ({"prompt": "Another", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "ignoreColumns: [prompt]"),
+        ({"prompt": "Q", "chosen": str([USER, GOOD]), "rejected": str([USER, BAD])}, "to_json"),
     ],
 )
 def test_what_is_no_pair_is_named(show, row, complaint):

@@ -90,6 +90,7 @@ class DataSource(Section):
     columns: dict[str, Name] = Field(
         {}, max_length=64, description="Column names, as ours: theirs. For example {prompt: question}."
     )
+    ignore_columns: list[Name] | None = Field(None, max_length=64, description="Columns to leave out, by name.")
     file_type: FileType | None = Field(None, description="Default: told from each file's ending.")
     delimiter: str | None = Field(
         None, min_length=1, max_length=1, description="Between a table's cells. Default: told from its header."

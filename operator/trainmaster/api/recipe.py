@@ -116,7 +116,12 @@ class Generate(Section):
         description="What to score the answers by, each from 0 to 100.",
     )
     max_examples: int = Field(200, ge=1, le=20_000, description="The most held-out rows to answer.")
-    max_new_tokens: int = Field(128, ge=1, le=65_536, description="The most tokens of an answer.")
+    max_new_tokens: int = Field(
+        128,
+        ge=1,
+        le=65_536,
+        description="The most tokens of an answer. Left out, it is raised to 1.5 times the longest expected answer.",
+    )
 
 
 class Evaluation(Section):

@@ -41,7 +41,7 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
         for number, entry in enumerate(sources or ()):
             field, ending = f"data.{role}[{number}]", f".{entry.file_type}" if entry.file_type else entry.source.lower()
             if (entry.format or data.format) == "tokens":
-                for name in _changed(entry, "columns", "file_type", "delimiter", "encoding"):
+                for name in _changed(entry, "columns", "ignore_columns", "file_type", "delimiter", "encoding"):
                     yield f"{field}.{name}", "token files hold no rows"
             elif entry.delimiter and ending.endswith((*_NOT_TABLES, ".text")):
                 yield f"{field}.delimiter", "the file is no CSV or TSV"

@@ -145,6 +145,12 @@ def is_marked_bad(row: Row, row_format: RowFormat) -> bool:
         return False
     is_flag = row_format != "text" and str(row.values[names[0]]).strip().lower() in ("true", "false")
     is_the_answer = any(row.columns.theirs(ours).lower() == "label" for ours in ("completion", "output", "answers"))
+    is_zero = row_format != "text" and re.fullmatch(r"0|0\.0+|-1|-1\.0+", str(row.values[names[0]]).strip())
+    if is_zero and not is_the_answer:
+        raise row.error(
+            f"{names[0]} is {is_zero[0]}, which may mark a bad answer or be a class. For bad answers write false, and "
+            f"they are dropped. To train on all rows, set ignoreColumns: [{names[0]}] on this source."
+        )
     return is_flag and not is_the_answer and row.text("label").strip().lower() == "false"
 
 
@@ -175,6 +181,8 @@ def read_row(row: Row, row_format: RowFormat) -> Completion | Conversation | Tok
         )
         chat = conversation_of(row, as_context(next(sides)) + next(sides))
         return chat if chat.messages else None
+    if row_format == "prompt-completion":
+        row.refuse_python_text(row.get("completion"), "completion")
     prompt = prompt_of(row, row_format)
     if row_format == "squad":
         answer = f" {squad_answers(row)[0]}"

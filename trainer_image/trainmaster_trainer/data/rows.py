@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,10 +95,19 @@ class Row:
         value = self.value(column)
         if isinstance(value, str) and _MESSAGES.match(value):
             return self.structured(value, column)
+        self.refuse_python_text(value, column)
         return value
+
+    def refuse_python_text(self, value: Any, what: str) -> None:
+        if isinstance(value, str) and _MESSAGES_IN_PYTHON.match(value):
+            raise self.error(
+                f"{what} holds messages as Python prints them, which is how pandas and datasets write them to CSV. "
+                "Save the table with to_json or to_parquet instead."
+            )
 
     def structured(self, value: Any, what: str) -> Any:
         """Tables, and many files, hold nested values as JSON text."""
+        self.refuse_python_text(value, what)
         try:
             if isinstance(value, str):
                 value = json.loads(self.as_text(value, what)) if value.strip() else None
@@ -128,9 +137,24 @@ class Row:
         return "" if value is None else getattr(value, "spelling", None) or str(value)
 
 
+def without_columns(rows: Iterable[Row], ignored: list[str] | None, field: str) -> Iterator[Row]:
+    """A name that no row has is refused, since the column that was meant would be read."""
+    keys, found = {column_key(name): name for name in ignored or ()}, set[str]()
+    for row in rows:
+        for name in [name for name in row.values if column_key(name) in keys] if keys else ():
+            found.add(column_key(name))
+            del row.values[name]
+        yield row
+    for key in keys.keys() - found:
+        raise Failure(
+            Reason.INVALID_SPEC, f"{field}.ignoreColumns: no row has a column {keys[key]}. Check its spelling."
+        )
+
+
 _MESSAGES = re.compile(
     r'\s*\[?\s*\{\s*"(role|from|content|value|messages)"\s*:(?=.*"(role|from|content|value)"\s*:)', re.DOTALL
 )
+_MESSAGES_IN_PYTHON = re.compile(_MESSAGES.pattern.replace('"', "'"), re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _HALF_A_PAIR = "holds half of a \\u surrogate pair, which is no character. Remove it."
 

@@ -11,7 +11,7 @@ from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.files.folders import find_files
 from trainmaster_trainer.data.files.source import FileSource
-from trainmaster_trainer.data.rows import Columns, Row
+from trainmaster_trainer.data.rows import Columns, Row, without_columns
 from trainmaster_trainer.storage.hub import hub_errors
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath, describe_missing
@@ -71,8 +71,9 @@ class HubSource:
                     Reason.DATA_NOT_FOUND, f"{self.field}: {self._name}: {error} Check split and subset."
                 ) from error
         columns = Columns(self.entry.columns)
-        for place, values in rows_of(table.with_format("arrow").iter(512)):
-            yield Row(values, f"{self._name}, {place}", columns)
+        found = rows_of(table.with_format("arrow").iter(512))
+        rows = (Row(values, f"{self._name}, {place}", columns) for place, values in found)
+        yield from without_columns(rows, self.entry.ignore_columns, self.field)
 
 
 def find_source(

@@ -61,6 +61,11 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return [bos] if tokenizer("a")["input_ids"][0] == bos else []
 
 
+def without_space_after(endings: tuple[str, ...], text: str) -> str:
+    """Chat templates write a line break after the stop token. A model never does, since it has stopped."""
+    return stripped if (stripped := text.rstrip()).endswith(endings) else text
+
+
 def check_vocabulary(row: Row, tokens: list[int], vocabulary: int) -> None:
     if (largest := max(tokens, default=0)) >= vocabulary:
         raise row.error(

@@ -1,5 +1,8 @@
 """run.json: which run a folder holds, and which settings trained which of its steps."""
 
+import hashlib
+import json
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -46,6 +49,14 @@ def _with_history(record: Json) -> Json:
 
 def history_up_to(record: Json, step: int) -> list[Json]:
     return [entry for entry in record.get("history", ()) if entry["firstStep"] <= step]
+
+
+def run_id(root: StoragePath, earlier: Json, fingerprint: Json, job: str) -> str:
+    """Drawn when a run begins. A job that failed before it had trained leaves its id to no other."""
+    if earlier.get("fingerprint") != fingerprint or not (earlier["history"] or earlier.get("job") == job):
+        return secrets.token_hex(8)
+    # Records without an id are known to their trackers by this one.
+    return earlier.get("id") or hashlib.sha256(json.dumps([root.location, fingerprint]).encode()).hexdigest()[:16]
 
 
 def check_same_run(root: StoragePath, earlier: Json, fingerprint: Json) -> None:

@@ -13,7 +13,14 @@ from trainmaster.api.base import Json
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import NEXT_EXPORT
-from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_marker, write_versioned
+from trainmaster_trainer.storage.markers import (
+    MARKER,
+    MARKER_FILES,
+    UNFINISHED_MARKER,
+    commit,
+    read_marker,
+    write_versioned,
+)
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.storage.signed import beside, is_ours
 
@@ -71,6 +78,8 @@ def finish_switches(output: OutputFolder, warn: Warn) -> None:
 
 def _switch(output: OutputFolder, staged: StoragePath, target: StoragePath, warn: Warn) -> None:
     if marker := read_marker(staged):
+        if target.is_folder():  # a kill may have cut the last write of its marker short
+            target.remove_files(UNFINISHED_MARKER)
         ours, present = marker.pop("replaces"), target.sizes()
         waiting = marker["files"].keys() & staged.sizes().keys()
         for name in sorted(waiting, key=lambda name: (name in _LOADED_FIRST, name)):

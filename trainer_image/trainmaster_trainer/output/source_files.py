@@ -88,6 +88,10 @@ def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
     settings = _read(file)
     if not (source == origin.folder and (folder / "config.json").exists()):  # which would tell the class
         settings.setdefault("tokenizer_class", type(tokenizer).__name__)
+    if model.classifies and not settings.get("pad_token"):  # the one that config.json names
+        settings["pad_token"] = tokenizer.pad_token
+    if model.classifies and tokenizer.padding_side != "right":  # which would move a row's positions
+        settings["padding_side"] = "right"
     if tokenizer.chat_template != origin.chat_template:
         (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
         (folder / "chat_template.json").unlink(missing_ok=True)

@@ -1,8 +1,6 @@
 """Sends metrics to trackers from threads, so that a slow or absent server neither holds a step up nor ends a run."""
 
 import contextlib
-import hashlib
-import json
 import threading
 import time
 from collections import deque
@@ -111,8 +109,7 @@ class Trackers(list[Tracker]):
     _files: StoragePath | None = None  # Weights & Biases' own
 
     def start(self, spec: Spec, record: Json, root: StoragePath, warn: Callable[[str], None]) -> None:
-        # All attempts of one run add to one chart.
-        identity = hashlib.sha256(json.dumps([root.location, record["fingerprint"]]).encode()).hexdigest()[:16]
+        identity = record["id"]  # all attempts of one run add to one chart
         runs: list[TrackedRun] = []
         if spec.tracking.wandb:
             self._files = root / "tracking"

@@ -25,7 +25,7 @@ from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.runtime.stopping import StopRequest
 from trainmaster_trainer.runtime.world import World
-from trainmaster_trainer.training.questions import Question, batches_of, questions_of
+from trainmaster_trainer.training.questions import Question, batches_of, longest_answer, questions_of
 
 _ROWS_PER_PART = 256  # what a restart can lose
 _WHOLE_SHARE, _BATCH_SHARE = 0.6, 0.2  # of a rank's memory: for a model that is not sharded, and for a batch
@@ -46,6 +46,7 @@ class Weights:
 class Answering:
     settings: Generate
     dataset: Dataset
+    is_squad: bool
     model: ModelDescription
     seed: int
     dtype: torch.dtype
@@ -60,8 +61,14 @@ class Answering:
         return list(dict.fromkeys([*self.model.stop_tokens, *ChatTokenizer(self.model).stop_tokens()]))
 
     @functools.cached_property
+    def most_tokens(self) -> int:
+        if "max_new_tokens" in self.settings.model_fields_set:
+            return self.settings.max_new_tokens
+        return max(self.settings.max_new_tokens, longest_answer(self.dataset) * 3 // 2)
+
+    @functools.cached_property
     def questions(self) -> list[Question]:
-        return questions_of(self.dataset, self.model, self._stops, self.settings.max_new_tokens)
+        return questions_of(self.dataset, self.model, self._stops, self.most_tokens)
 
     @property
     def _is_sharded(self) -> bool:

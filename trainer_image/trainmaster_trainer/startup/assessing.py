@@ -38,8 +38,8 @@ class Assessment:
         results.reporter.report.evaluation = as_status(self._file.scores("before"), {})
 
     def _answers_key(self, weights: object) -> str:
-        generate = self.answering.settings if self.answering else None
-        return digest(self._run, generate and (generate.max_examples, generate.max_new_tokens), weights)
+        answering = self.answering
+        return digest(self._run, answering and (answering.settings.max_examples, answering.most_tokens), weights)
 
     @property
     def lacks_baseline(self) -> bool:
@@ -116,7 +116,7 @@ class Assessment:
             ]
         metrics, right = answering.settings.metrics, [question.right for question in answering.questions]
         scores = self.results.world.on_leader(
-            lambda: score_answers(metrics, [each[when] for each in self._file.samples], right)
+            lambda: score_answers(metrics, [each[when] for each in self._file.samples], right, answering.is_squad)
         )
         if "toolCall" in metrics and "toolCall" not in scores:
             reporter.warn("evaluation.generate: toolCall is not scored, because no held-out row ends in a call.")

@@ -39,7 +39,7 @@ def as_this_release_sees_it(earlier: Json, fingerprint: Json, inputs: list[Input
 
 def reading_warning(earlier: Json, corpus: Corpus, root: StoragePath) -> str | None:
     """By comparing the tokens in its cache with today's."""
-    if "reading" in earlier or not earlier.get("history"):
+    if earlier.get("reading") == corpus.reading or not earlier.get("history"):
         return None
     old, new = list[list[int]](), list[list[int]]()
     for folder in (folder for folder in (root / "cache").children() if CACHED.fullmatch(folder.name)):
@@ -51,7 +51,7 @@ def reading_warning(earlier: Json, corpus: Corpus, root: StoragePath) -> str | N
     counts_differ = earlier.get("data") not in (None, corpus.counts.to_json())
     if counts_differ or (old and any(tokens not in old for tokens in new)):
         verdict = "reads them differently"
-    elif not old and {"chat", "alpaca"} & set(corpus.formats):
+    elif not old and ("reading" in earlier or {"chat", "alpaca"} & set(corpus.formats)):
         verdict = "may read them differently"
     else:
         return None

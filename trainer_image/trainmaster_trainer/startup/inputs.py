@@ -16,7 +16,9 @@ from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
 from trainmaster_trainer.data.sources import Source, find_source
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.output.cache import find_cached
 from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.startup.tokenizing import tokenized
@@ -24,7 +26,7 @@ from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.pretraining import Pretraining
 from trainmaster_trainer.training.corpus import Corpus
 
-READING_VERSION = 2  # raise it when the same rows would be tokenized or stored differently
+READING_VERSION = 3  # raise it when the same rows would be tokenized or stored differently
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def load_corpus(
 ) -> tuple[Corpus, ModelDescription]:
     """`recipe` is all else that decides how rows become tokens. The model comes back as the data needs it."""
     datasets: dict[str, list[Dataset]] = {"train": [], "validation": [], "test": []}
-    counts, warnings, keys = dict[str, RowCounts](), [], [_cache_key(item, recipe) for item in inputs]
+    version = world.on_leader(lambda: _reading_of(output, inputs, recipe))
+    counts, warnings, keys = dict[str, RowCounts](), [], [_cache_key(item, recipe, version) for item in inputs]
     for item, key in zip(inputs, keys, strict=True):
         dataset, tally = _load_input(item, task, key, output, world, note_rows)
         datasets[item.role].append(dataset)
@@ -133,6 +136,7 @@ def load_corpus(
         keys,
         warnings,
         to_answer,
+        version,
     )
     return corpus, model
 
@@ -153,9 +157,19 @@ def _sample(datasets: list[Dataset], most: int | None) -> Dataset | None:
     return whole if datasets else None
 
 
-def _cache_key(item: Input, recipe: object) -> str:
+def _reading_of(output: OutputFolder, inputs: list[Input], recipe: object) -> int:
+    """A run that has trained keeps the tokens that it began with, for as long as its cache holds them."""
+    earlier = find_run(output.root)
+    version = earlier.get("reading", READING_VERSION) if earlier.get("history") else READING_VERSION
+    is_kept = version == READING_VERSION or all(
+        find_cached(output, _cache_key(each, recipe, version)) for each in inputs
+    )
+    return version if is_kept else READING_VERSION
+
+
+def _cache_key(item: Input, recipe: object, version: int) -> str:
     entry = item.entry.model_dump(exclude={"weight"}, exclude_defaults=True)
-    identity = json.dumps([READING_VERSION, recipe, entry, item.contents], sort_keys=True)
+    identity = json.dumps([version, recipe, entry, item.contents], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 

@@ -24,7 +24,7 @@ from trainmaster_trainer.output.launches import LaunchLog
 from trainmaster_trainer.output.metric_lines import last_logged_step
 from trainmaster_trainer.output.metrics import MetricsLog, rewind_log
 from trainmaster_trainer.output.profiles import Profiler
-from trainmaster_trainer.output.record import RunRecord, find_run
+from trainmaster_trainer.output.record import RunRecord, find_run, run_id
 from trainmaster_trainer.output.replacing import finish_switches
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.saving import Saver
@@ -40,7 +40,7 @@ from trainmaster_trainer.startup.concluding import Conclusion
 from trainmaster_trainer.startup.first_release import as_this_release_sees_it, reading_warning
 from trainmaster_trainer.startup.fitting import with_data_lengths
 from trainmaster_trainer.startup.identity import Identity
-from trainmaster_trainer.startup.inputs import READING_VERSION, load_corpus
+from trainmaster_trainer.startup.inputs import load_corpus
 from trainmaster_trainer.startup.resuming import choose_checkpoint, examples_drawn
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.base import Task
@@ -97,6 +97,7 @@ class Run:
         report.plan, report.lost_steps = plan, earlier.get("lostSteps", 0) if is_same_job else 0
         launch = _settings(spec, plan, corpus, schedule) | {"fingerprint": self.fingerprint, "pins": self.identity.pins}
         launch |= {"job": self.assignment.uid, "lostSteps": report.lost_steps} | learned
+        launch["id"] = world.on_leader(lambda: run_id(output.root, earlier, self.fingerprint, self.assignment.uid))
         record = RunRecord.of(output, earlier, launch, reporter.warn)
 
         checkpoints = CheckpointStore(output, spec, world)
@@ -131,6 +132,7 @@ class Run:
         return Answering(
             spec.evaluation.generate,
             corpus.to_answer,
+            set(corpus.formats) == {"squad"},
             self.model,
             spec.training.seed,
             dtype,
@@ -264,7 +266,7 @@ def _settings(spec: Spec, plan: Plan, corpus: Corpus, schedule: Schedule) -> Jso
         "plan": plan.to_json(),
         "maxSteps": corpus.max_steps,
         "schedule": {to_camel(name): value for name, value in asdict(schedule).items()},
-        "reading": READING_VERSION,
+        "reading": corpus.reading,
         "data": corpus.counts.to_json(),
         "formats": list(dict.fromkeys(corpus.formats)),
         "libraries": {

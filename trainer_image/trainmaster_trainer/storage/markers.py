@@ -9,7 +9,8 @@ from trainmaster_trainer.storage.paths import StoragePath
 
 FORMAT_VERSION = 1
 MARKER = "trainmaster.json"  # written last, so a folder that has it is whole
-MARKER_FILES = r"trainmaster\.json(\.\w{8}\.partial)?"
+UNFINISHED_MARKER = r"trainmaster\.json\.\w{8}\.partial"
+MARKER_FILES = rf"trainmaster\.json|{UNFINISHED_MARKER}"
 
 
 def _checksum(record: Json) -> int:

@@ -8,14 +8,22 @@ from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.data.formats import Completion
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
-from trainmaster_trainer.data.tokenizing import check_vocabulary, clipped, encode, in_chunks, opening_tokens
+from trainmaster_trainer.data.tokenizing import (
+    check_vocabulary,
+    clipped,
+    encode,
+    in_chunks,
+    opening_tokens,
+    without_space_after,
+)
 from trainmaster_trainer.models.description import ModelDescription
 
 Answer = Completion | Conversation | Tokenized
 
 
-def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tokenized]:
-    opening, eos = opening_tokens(tokenizer), tokenizer.eos_token_id
+def tokenize_completions(tokenizer: Any, rows: list[Completion], stops: list[int]) -> Iterator[Tokenized]:
+    opening, endings = opening_tokens(tokenizer), tuple(filter(None, tokenizer.convert_ids_to_tokens(stops)))
+    rows = [Completion(row.prompt, without_space_after(endings, row.completion)) for row in rows]
     prompts = encode(tokenizer, [row.prompt for row in rows])
     wholes = encode(tokenizer, [row.prompt + row.completion for row in rows])
     for row, prompt, whole in zip(rows, prompts, wholes, strict=True):
@@ -24,8 +32,8 @@ def tokenize_completions(tokenizer: Any, rows: list[Completion]) -> Iterator[Tok
         completion = whole[len(prompt) :] if whole[: len(prompt)] == prompt else encode(tokenizer, [row.completion])[0]
         if (prompt or completion)[:1] != opening:
             prompt = opening + prompt
-        if completion[-1:] != [eos]:
-            completion = [*completion, eos]
+        if not set(completion[-1:]) & set(stops):
+            completion = [*completion, tokenizer.eos_token_id]
         yield Tokenized(prompt + completion, [False] * len(prompt) + [True] * len(completion))
 
 
@@ -34,6 +42,9 @@ class AnswerTokenizer:
         self._tokenizer, self._length = model.require_eos(), model.sequence_length
         self._chats = ChatTokenizer(model)
         self._vocabulary = model.text_config.vocab_size
+        # A config may name an ordinary token, or one that the tokenizer lacks.
+        special = {self._tokenizer.eos_token_id, *self._tokenizer.added_tokens_decoder}
+        self._stops = [token for token in model.stop_tokens if token in special]
 
     def tokenize(self, rows: Iterable[tuple[Row, Sequence[Answer]]]) -> Iterator[tuple[Row, list[list[Tokenized]]]]:
         """For each row, the sequences of each of its answers."""
@@ -41,7 +52,7 @@ class AnswerTokenizer:
         for chunk in in_chunks(rows, lambda item: sum(answer.length for answer in item[1])):
             answers = [(row, answer) for row, answers in chunk for answer in answers]
             texts = [self._clipped(row, each) for row, each in answers if isinstance(each, Completion)]
-            plain = tokenize_completions(self._tokenizer, texts)
+            plain = tokenize_completions(self._tokenizer, texts, self._stops)
             chats = self._chats.tokenize([(row, each) for row, each in answers if isinstance(each, Conversation)])
             for row, own in chunk:
                 found = [

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainmaster.api.inputs import DataSource
+from trainmaster_trainer.data.chats.conversations import has_no_weight
 from trainmaster_trainer.data.examples import CHOSEN, REJECTED
 from trainmaster_trainer.data.overlong import PROMPT_TOO_LONG
 from trainmaster_trainer.data.pairs import SHAPES, read_pair
@@ -24,8 +25,10 @@ class PreferencePairs(FineTuning):
 
     def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
         for row in tally.watch(self.rows(entry, source)):
-            if not (pair := read_pair(row)):
-                tally.drop(row, "a side of the pair is empty")
+            if has_no_weight(row):
+                tally.drop(row, "the weight is 0 or less")
+            elif not (pair := read_pair(row)):
+                tally.drop(row, "the prompt or a side of the pair is empty")
             elif pair[0] == pair[1]:
                 tally.drop(row, "both sides of the pair are the same")
             else:

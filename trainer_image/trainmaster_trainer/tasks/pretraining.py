@@ -17,7 +17,7 @@ from trainmaster_trainer.data.indexed import IndexedTokens, sequences_in, write_
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tally import Tally
-from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens
+from trainmaster_trainer.data.tokenizing import check_vocabulary, encode, in_chunks, opening_tokens, without_space_after
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.runtime.seeds import random_state
 from trainmaster_trainer.tasks.base import Task
@@ -44,13 +44,21 @@ def tokenize_documents(
     """Sequences, each with whether it ends a document. A document has BOS and EOS if the model uses them."""
     opening = opening_tokens(tokenizer)
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    texts = (piece for row in tally.watch(rows) for piece in _pieces(row))
+    pieces, endings = (
+        (piece for row in tally.watch(rows) for piece in _pieces(row)),
+        (tokenizer.eos_token,) * len(closing),
+    )
+    texts = ((row, text if row.continued else without_space_after(endings, text)) for row, text in pieces)
     for chunk in in_chunks(texts, lambda item: len(item[1])):
         for (row, text), tokens in zip(chunk, encode(tokenizer, [text for _, text in chunk]), strict=True):
             if not (row.continues or row.continued) and not text.strip():
                 tally.drop(row, "the text is empty")
                 continue
-            tokens = ([] if row.continues else opening) + tokens + ([] if row.continued else closing)
+            tokens = (
+                ([] if row.continues else opening)
+                + tokens
+                + ([] if row.continued or tokens[-1:] == closing else closing)
+            )
             check_vocabulary(row, tokens, vocabulary)
             tally.kept += not row.continued
             yield tokens, not row.continued

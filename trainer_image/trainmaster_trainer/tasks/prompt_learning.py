@@ -29,7 +29,7 @@ class PromptTasks(Task):
             for task, offset in zip(tasks, offsets, strict=False)
         }
         self._limit = LengthLimit(model.sequence_length, spec.data.overlong)
-        self._eos = tokenizer.eos_token_id
+        self._eos, self._eos_text = tokenizer.eos_token_id, tokenizer.eos_token
 
     def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
         return source.rows([filler.template.fields for filler in self._fillers.values()])
@@ -55,6 +55,8 @@ class PromptTasks(Task):
     def _tokenized(self, row: Row, tally: Tally) -> Iterator[Tokenized]:
         filler, room = self._filler(row), self._limit.length - 1  # EOS is never cut
         values, answer = filler.values(row, room), filler.template.task.answer_field
+        if answer and (bare := values[answer].rstrip()).endswith(self._eos_text):  # it is added below
+            values[answer] = bare.removesuffix(self._eos_text)
         whole = filler.fill(row, values)
         self._limit.refuse_if_asked(row, len(whole.tokens) + 1)
         too_long = len(whole.tokens) > room

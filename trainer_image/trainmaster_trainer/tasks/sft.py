@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.data.chats.conversations import Conversation
+from trainmaster_trainer.data.chats.conversations import Conversation, has_no_weight
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.formats import (
     is_marked_bad,
@@ -77,6 +77,8 @@ class FineTuning(Task):
             row_format = row_format or tell_format(row)
             if is_marked_bad(row, row_format):
                 tally.drop(row, "the label is false")
+            elif has_no_weight(row):
+                tally.drop(row, "the weight is 0 or less")
             elif answer := read_row(row, row_format):
                 note_other_meanings(row)
                 yield row, row_format, [answer]

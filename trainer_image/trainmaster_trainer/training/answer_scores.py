@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +12,10 @@ _END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|messag
 _CALL_MARK = re.compile(r"(?i:<[^<>\s]{0,30}tool.?call|\[TOOL_CALLS\])|<function=|<invoke |to=functions\.")
 _NAME_BEFORE = re.compile(r"functions\.([\w.-]+)|([\w.-]+)(?:\s|```json|\[ARGS\]|<[^<>]*>)*$")
 _JSON_START = re.compile(r'\{\s*["}]')
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # scripts without spaces between words
+# A number with its sign and its point, a word with an ending such as C++'s, or any other character.
+_TOKEN = re.compile(rf"(?:(?<![\w)\]])[-+])?\.?\d+(?:[.,/:]\d+)*|[^\W{_UNSPACED}]+(?:[+#]+(?!\w))?|\S")
+_PAUSE = re.compile(r"(?<!\d)[!?]+(?=\s|$)|[.,;:]+(?=\s|$)|[\u3001\u3002]")
 
 
 def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -52,6 +57,18 @@ def _is_json(text: str) -> bool:
     return True
 
 
+def _tokens(text: str) -> list[str]:
+    """Only case, spacing and the punctuation that ends a clause do not count."""
+    text = unicodedata.normalize("NFC", text).casefold().replace("\u2212", "-")
+    return _TOKEN.findall(_PAUSE.sub(" ", text)) or _TOKEN.findall(text)
+
+
+def _f1(answer: str, right: list[str]) -> float:
+    given = Counter(_tokens(answer))
+    pairs = ((given & (wanted := Counter(_tokens(each))), given + wanted) for each in right)
+    return max(200 * shared.total() / both.total() if both else 100.0 for shared, both in pairs)
+
+
 def _by_squad(key: str) -> Callable[[str, list[str]], float]:
     def score(answer: str, right: list[str]) -> float:
         from torchmetrics.functional.text import squad
@@ -65,29 +82,33 @@ def _rouge_l(answer: str, right: list[str]) -> float:
     from torchmetrics.functional.text import rouge_score
 
     # Its own tokenizer drops all that is not Latin.
-    options = {"rouge_keys": "rougeL", "normalizer": str.lower, "tokenizer": _WORD.findall}
+    options = {"rouge_keys": "rougeL", "normalizer": str, "tokenizer": _tokens}
     return 100 * float(rouge_score([answer], [right], **options)["rougeL_fmeasure"])
 
 
 _METRICS: dict[str, Callable[[str, list[str]], float | None]] = {
-    "exactMatch": _by_squad("exact_match"),
-    "f1": _by_squad("f1"),
+    "exactMatch": lambda answer, right: 100.0 * (_tokens(answer) in map(_tokens, right)),
+    "f1": _f1,
     "rougeL": _rouge_l,
     "toolCall": lambda answer, right: (
         100.0 * (tool_calls(answer) == calls) if (calls := tool_calls(right[0])) else None
     ),
     "validJson": lambda answer, _: 100.0 * _is_json(answer),
 }
+# Its rule deletes all punctuation and the English articles, which suits spans of English prose alone.
+_OF_SQUAD = _METRICS | {"exactMatch": _by_squad("exact_match"), "f1": _by_squad("f1")}
 
 
-def score_answers(metrics: Sequence[str], answers: Sequence[str], right: Sequence[Sequence[str]]) -> dict[str, float]:
+def score_answers(
+    metrics: Sequence[str], answers: Sequence[str], right: Sequence[Sequence[str]], is_squad: bool = False
+) -> dict[str, float]:
     """Reasoning is left out on both sides. toolCall counts the rows that expect a call, and is absent if none does."""
     pairs = [
         [_END_OF_REASONING.split(text)[-1].strip() for text in (answer, *each)]
         for answer, each in zip(answers, right, strict=True)
     ]
+    rules = _OF_SQUAD if is_squad else _METRICS
     scores = {
-        name: [value for answer, *each in pairs if (value := _METRICS[name](answer, each)) is not None]
-        for name in metrics
+        name: [value for answer, *each in pairs if (value := rules[name](answer, each)) is not None] for name in metrics
     }
     return {name: sum(values) / len(values) for name, values in scores.items() if values}

@@ -21,7 +21,8 @@ class Corpus:
     formats: list[str]
     keys: list[str]  # of its sources in the cache
     warnings: list[str]
-    to_answer: Dataset | None = None  # for evaluation.generate
+    to_answer: Dataset | None  # for evaluation.generate
+    reading: int  # the version of the rules by which its rows became tokens
     left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property

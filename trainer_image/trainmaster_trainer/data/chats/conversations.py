@@ -1,6 +1,7 @@
 """Reads a chat row, in OpenAI's or ShareGPT's layout, into one form that no template has a say in."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,18 +52,30 @@ class Conversation:
         return sum(len(message.content) + len(message.reasoning) for message in self.messages)
 
 
+def _is_marked_good(row: Row, mark: Any, what: str, otherwise: str) -> bool:
+    spelling = str(mark).strip().lower()
+    try:
+        weight = float({"true": "1", "false": "0"}.get(spelling, spelling))
+    except ValueError:
+        weight = math.nan
+    if not (weight <= 0 or weight == 1):
+        raise row.error(
+            f"{what} is {spelling[:40]}, but an answer is trained on in full or not at all. Make it 1 or 0{otherwise}."
+        )
+    return weight == 1
+
+
 def _may_train(row: Row, holder: Json, where: str) -> bool:
-    allowed = True
-    for key in (key for key in (*_WEIGHTS, "masked") if holder.get(key) is not None):
-        spelling = str(holder[key]).strip().lower()
-        try:
-            weight = float({"true": "1", "false": "0"}.get(spelling, spelling))
-        except ValueError:
-            raise row.error(f"{where}: {key} must be 0, 1, true or false.") from None
-        if weight not in (0, 1):
-            row.note(f"a turn's {key} is neither 0 nor 1, and counts as 1")
-        allowed &= bool(weight) != (key == "masked")
-    return allowed
+    keys = (key for key in (*_WEIGHTS, "masked") if holder.get(key) is not None)
+    return all(
+        _is_marked_good(row, holder[key], f"{where}: {key}", ", or remove it") != (key == "masked") for key in keys
+    )
+
+
+def has_no_weight(row: Row) -> bool:
+    """A row's own `weight` column counts as a turn's does."""
+    mark = row.as_text(row.get("weight"), "weight").strip()
+    return bool(mark) and not _is_marked_good(row, mark, "weight", ", or set ignoreColumns: [weight] on this source")
 
 
 def _content(row: Row, value: Any, where: str, is_answer: bool) -> tuple[str, str, bool]:

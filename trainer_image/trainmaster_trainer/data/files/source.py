@@ -17,7 +17,7 @@ from trainmaster_trainer.data.files.json_rows import read_json
 from trainmaster_trainer.data.files.plain_text import read_lines, read_pieces
 from trainmaster_trainer.data.files.tables import read_table
 from trainmaster_trainer.data.files.types import TYPES, compression_of, decompressed, type_of
-from trainmaster_trainer.data.rows import Columns, Row
+from trainmaster_trainer.data.rows import Columns, Row, without_columns
 from trainmaster_trainer.storage.paths import StoragePath
 
 
@@ -35,6 +35,9 @@ class FileSource:
         return {file.location: file.digest() for file in self.files}
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
+        return without_columns(self._of_split(shapes, whole_texts), self.entry.ignore_columns, self.field)
+
+    def _of_split(self, shapes: list[tuple[str, ...]], whole_texts: bool) -> Iterator[Row]:
         if "[" not in (split := self.entry.split or ""):
             return self._rows(shapes, whole_texts)
         from datasets import ReadInstruction
