@@ -1,7 +1,6 @@
 """Reads a chat row, in OpenAI's or ShareGPT's layout, into one form that no template has a say in."""
 
 import json
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,7 +56,7 @@ def _is_marked_good(row: Row, mark: Any, what: str, otherwise: str) -> bool:
     try:
         weight = float({"true": "1", "false": "0"}.get(spelling, spelling))
     except ValueError:
-        weight = math.nan
+        raise row.error(f"{what} must be 0, 1, true or false. Make it so{otherwise}.") from None
     if not (weight <= 0 or weight == 1):
         raise row.error(
             f"{what} is {spelling[:40]}, but an answer is trained on in full or not at all. Make it 1 or 0{otherwise}."
