@@ -64,7 +64,8 @@ def test_padded_batches_with_grouped_keys_hold_no_scores_on_a_t4(on_gpus, tmp_pa
     assert attention_of(tmp_path / "operators") == (LAYERS, set())
 
 
-@pytest.mark.parametrize("shared", [False, in_acceptance(True)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("shared", [False, True])
 def test_one_long_row_among_short_ones_keeps_to_the_plan_on_a_t4(on_gpus, tmp_path, shared):
     rows = token_rows((29 if shared else 34,) * 60 + (2048,))
     for row in rows[:60] if shared else ():  # with shared prefixes, the plan is for a pass that is full of keys too
