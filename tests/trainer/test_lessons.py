@@ -34,6 +34,7 @@ def test_an_answer_without_weight_is_not_trained_on(preview, bad):
     ("row", "advice"),
     [
         (chat(weight=0.01), "Make it 1 or 0"),
+        (chat(weight=0, train="some"), "train must be 0, 1"),
         (GOOD | {"weight": 0.5}, "ignoreColumns: [weight]"),
         (GOOD | {"label": 0}, "ignoreColumns: [label]"),
         (GOOD | {"completion": str(chat()["messages"][1:])}, "to_json"),

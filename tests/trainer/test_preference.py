@@ -126,6 +126,10 @@ LAYOUTS = {
         {"prompt": [{"role": "system", "content": "S"}], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
         f"system: S\n{CHAT}",
     ),
+    "system alone": (
+        {"prompt": [{"role": "system", "content": "S"}], "chosen": [GOOD], "rejected": [BAD]},
+        "system: S\nassistant:",
+    ),
     "empty system": ({"system": "", "prompt": "Q", "chosen": "Yes", "rejected": "No"}, CHAT),
     "rendered": ({"prompt": "Q:", "chosen": " Yes<|endoftext|>\n", "rejected": " No<|endoftext|>"}, "Q:"),
     "json cells": ({"prompt": json.dumps([USER]), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])}, CHAT),

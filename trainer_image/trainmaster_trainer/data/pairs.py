@@ -110,7 +110,7 @@ def _chats(row: Row, prompt: Any, sides: dict[str, Any]) -> list[Conversation] |
         chosen, rejected = chosen[shared:], rejected[shared:]
     if any(side[0].role != "assistant" for side in (chosen, rejected)):
         raise row.error("the two sides must share a prompt, and first differ in an assistant's turn.")
-    if all(message.role == "system" for message in context):
+    if not context:
         row.get("system")  # which is no candidate for the prompt
         _check_unread_columns(row)
         return None

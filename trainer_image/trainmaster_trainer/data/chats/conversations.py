@@ -66,9 +66,8 @@ def _is_marked_good(row: Row, mark: Any, what: str, otherwise: str) -> bool:
 
 def _may_train(row: Row, holder: Json, where: str) -> bool:
     keys = (key for key in (*_WEIGHTS, "masked") if holder.get(key) is not None)
-    return all(
-        _is_marked_good(row, holder[key], f"{where}: {key}", ", or remove it") != (key == "masked") for key in keys
-    )
+    marks = {key: _is_marked_good(row, holder[key], f"{where}: {key}", ", or remove it") for key in keys}
+    return all(mark != (key == "masked") for key, mark in marks.items())
 
 
 def has_no_weight(row: Row) -> bool:
