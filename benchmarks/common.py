@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmaster.api.base import Json
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 
 TRAINMASTER = str(Path(sys.executable).with_name("trainmaster"))
 

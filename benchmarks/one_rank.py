@@ -18,14 +18,14 @@ from trainmaster.planning.known_models import KNOWN_MODELS
 from trainmaster.planning.sharing import keys_per_token
 from trainmaster_trainer.adapters.lora.adapter import LoraAdapter
 from trainmaster_trainer.adapters.prompts.adapter import PromptAdapter
-from trainmaster_trainer.data.examples import IGNORED, Draw, Example, Group, GroupSize
+from trainmaster_trainer.data.examples import IGNORED, Example, Group, GroupSize, SampleRef
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.choice import engine_for
 from trainmaster_trainer.engines.fsdp2 import model as fsdp2
 from trainmaster_trainer.models.config import as_config
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.objectives.balancing import with_routing
-from trainmaster_trainer.startup.tasks import TASKS
+from trainmaster_trainer.run.tasks import TASKS
 from trainmaster_trainer.tasks.pretraining import CausalSequences, MockTokens, Pretraining
 
 _STEPS = 3
@@ -60,7 +60,7 @@ def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
 
     # The compiler lists torch's functions once. If it did so under the patch below, empty_like would break graphs.
     trace_rules.get_torch_obj_rule_map()
-    new_group, objective = dist.new_group, with_routing(TASKS[spec.task].objective(spec, model), model, print)
+    new_group, objective = dist.new_group, with_routing(TASKS[spec.task].objective(spec, model), model)
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
         mock.patch.object(fsdp2, "obstacle_in_a_forest", lambda *_: None),
@@ -86,20 +86,20 @@ class _UnderOnePrompt:
         return (Example(tokens, np.where(tokens > 0, tokens, IGNORED)),)
 
 
-def _draws(spec: Spec, step: int) -> list[Draw]:
+def _draws(spec: Spec, step: int) -> list[SampleRef]:
     """As long as they may be, with every token a target. In fine-tuning no two steps have the same shapes."""
     model = _described(spec)
     if spec.training.share_prefixes:
         keys = keys_per_token(model.shape)
         shared = _UnderOnePrompt(model.sequence_length - 2 * step, keys)
-        return [Draw(shared, index) for index in range(2 * keys * spec.training.global_batch_size)]
+        return [SampleRef(shared, index) for index in range(2 * keys * spec.training.global_batch_size)]
     if spec.kind.reads_documents:
         dataset = Pretraining(
             spec.model_copy(update={"data": spec.data.model_copy(update={"mock": True})}), model
         ).mock()
     else:
         dataset = CausalSequences(MockTokens(1 << 40, model.text_config.vocab_size), model.sequence_length - step)
-    return [Draw(dataset, index) for index in range(spec.training.global_batch_size)]
+    return [SampleRef(dataset, index) for index in range(spec.training.global_batch_size)]
 
 
 def peaks(spec: Spec, plan: Plan, rank: int) -> Peaks:

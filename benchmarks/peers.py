@@ -1,14 +1,19 @@
 """What users would pick instead, each clipping its gradients and checking its loss. Each runs in a new process."""
 
 import copy
-import itertools
 import math
+import multiprocessing
+import os
 import resource
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,17 +24,27 @@ from benchmarks.common import read_rows
 from benchmarks.squad_rows import squad_prompt
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
+from trainmaster.planning.environment import tuning_variables
+from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-WARM_UP_STEPS = 3 if ON_GPU else 1
+WARM_UP_STEPS = 3 if ON_GPU else 2  # the second step still grows the heap, beside the optimizer's new state
 
 
 @dataclass(frozen=True)
 class Speed:
     tokens_per_second: float
     peak_bytes: int
+
+
+def run_peer(peer: Callable[..., Speed], spec: Spec, settings: Json) -> Speed:
+    """In a new process, with the allocator's variables that our own ranks get."""
+    quiet = {"initializer": partial(os.dup2, 2, 1), "mp_context": multiprocessing.get_context("spawn")}
+    variables = tuning_variables(spec, Planner.of(spec).verdict().plan) | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    with mock.patch.dict(os.environ, variables), ProcessPoolExecutor(1, **quiet) as process:
+        return process.submit(peer, spec, **settings).result()
 
 
 def _speed(marks: list[tuple[float, float]]) -> Speed:
@@ -83,7 +98,8 @@ def plain_loop(spec: Spec, micro_batch: int, liger: bool = False, recompute: boo
     return _speed(marks)
 
 
-def trl_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
+def trl_trainer(spec: Spec, micro_batch: int, batch: int | None = None, **settings: Any) -> Speed:
+    """`batch`: for packing, which makes TRL count packs and not rows."""
     import datasets
     import trl
 
@@ -109,7 +125,7 @@ def trl_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
         config = configure(
             folder,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=max(1, spec.training.global_batch_size // micro_batch),
+            gradient_accumulation_steps=max(1, (batch or spec.training.global_batch_size) // micro_batch),
             max_steps=spec.training.max_steps,
             max_length=spec.training.sequence_length,
             bf16=ON_GPU,
@@ -125,7 +141,4 @@ def trl_trainer(spec: Spec, micro_batch: int, **settings: Any) -> Speed:
         trainer(
             model, args=config, train_dataset=examples, processing_class=tokenizer, callbacks=[Clock()], **reference
         ).train()
-    steps = (
-        _speed([*[before] * WARM_UP_STEPS, after]) for before, after in itertools.pairwise(marks[WARM_UP_STEPS - 1 :])
-    )
-    return max(steps, key=lambda each: each.tokens_per_second)
+    return _speed(marks)

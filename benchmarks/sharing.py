@@ -1,11 +1,10 @@
-"""Whole steps with shared prefixes, without them, and in TRL: on SmolLM2-135M, or with a GPU at Llama 3.2 1B's size."""
+"""Whole runs with shared prefixes, without them, and in TRL: on SmolLM2-135M, or with a GPU at Llama 3.2 1B's size."""
 
 import json
-import multiprocessing
+import math
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ import transformers
 import typer
 
 from benchmarks.common import print_table, read_rows, train, write_rows
-from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, trl_trainer
+from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, run_peer, trl_trainer
 from benchmarks.workloads import PLAIN_TEMPLATE, REWRITING_TEMPLATE, rows_of
 from tests.support.jobs import merged, with_faults
 from trainmaster.api.base import Json
@@ -22,10 +21,10 @@ from trainmaster.api.spec import Spec
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M"
 # For each workload: rows in a step on a CPU, steps that are timed there, and the template.
 WORKLOADS = {
-    "dpo": (4, 2, None),
+    "dpo": (4, 3, None),
     "system": (8, 2, PLAIN_TEMPLATE),
     "reasoning": (2, 2, REWRITING_TEMPLATE),
-    "squad": (8, 2, None),
+    "squad": (8, 3, None),
 }
 
 
@@ -49,23 +48,33 @@ def _spec(name: str, rows: str, tokenizer: str) -> Json:
     return merged({}, spec)
 
 
-def ours(spec: Json, shared: bool) -> Speed:
-    """Of its fastest whole step, as for TRL: on a CPU the first few still grow the heap."""
+def ours(spec: Json, shared: bool) -> tuple[Speed, float]:
+    """Over all steps after the warm-up, as for TRL. With the mean tokens of a row."""
     with tempfile.TemporaryDirectory() as folder:
         timed = with_faults({"*": [["time_reference_scores", f"{folder}/seconds"]]})
         lines = train(Path(folder), merged(spec, {"training": {"sharePrefixes": shared}, "env": timed}))
         peak = json.loads(Path(folder, "output/run.json").read_text())["progress"]["peakMemoryBytes"]
         scoring = sum(read_rows(Path(folder, "seconds"))) if Path(folder, "seconds").exists() else 0
-    per_token = min(line["seconds"] / line["tokens"] for line in lines[WARM_UP_STEPS:])
-    return Speed(1 / (per_token + scoring / sum(line["tokens"] for line in lines)), peak)
+    tokens, seconds = ([line[key] for line in lines] for key in ("tokens", "seconds"))
+    per_token = sum(seconds[WARM_UP_STEPS:]) / sum(tokens[WARM_UP_STEPS:]) + scoring / sum(tokens)
+    print("ours", tokens, seconds, scoring, 1 / per_token, file=sys.stderr)
+    return Speed(1 / per_token, peak), statistics.fmean(tokens) / spec["training"]["globalBatchSize"]
 
 
 def theirs(spec: Json, settings: Json) -> Speed:
-    typed = Spec.model_validate(spec | {"output": {"location": "unused"}})
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        speed = process.submit(trl_trainer, typed, **settings).result()
+    lean = {"gradient_checkpointing": False, "use_liger_kernel": ON_GPU}
+    speed = run_peer(trl_trainer, Spec.model_validate(spec | {"output": {"location": "unused"}}), lean | settings)
     print(settings, speed, file=sys.stderr)
     return speed
+
+
+def _settings_to_try(spec: Json, row_tokens: float) -> list[Json]:
+    tries: list[Json] = [{"micro_batch": size} for size in ((8, 32) if ON_GPU else (1, 4))]
+    rows_in_a_pack = spec["training"]["sequenceLength"] // row_tokens
+    if spec["task"] == "sft" and rows_in_a_pack > 1:  # its DPO does not pack
+        packs = math.ceil(spec["training"]["globalBatchSize"] / rows_in_a_pack)
+        tries.append({"micro_batch": packs if ON_GPU else 1, "batch": packs, "packing": True})
+    return tries
 
 
 def _median(speeds: list[Speed]) -> tuple[float, str]:
@@ -81,25 +90,29 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help="dpo, system, reasoning or squad.")] = None,
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = MODEL,
     runs: int = 3,
+    unshared: Annotated[bool, typer.Option(help="Also measure without shared prefixes.")] = False,
 ) -> None:
     table, loaded = [], transformers.AutoTokenizer.from_pretrained(tokenizer.removeprefix("hf://"))
-    for name in only or WORKLOADS:
+    for name in only or [name for name in WORKLOADS if unshared or name != "reasoning"]:
         with tempfile.TemporaryDirectory() as folder:
             spec = _spec(name, write_rows(Path(folder, "rows.jsonl"), rows_of(name, squad, loaded)), tokenizer)
-            # Without sharing, a step under the system prompt is so long that one suffices.
-            slow = merged(spec, {"training": {"maxSteps": 2}}) if name == "system" and not ON_GPU else spec
-            pairs = [(ours(spec, True), ours(slow, False)) for _ in range(runs)]
-            (rate, shared), (plain_rate, plain) = (_median(list(speeds)) for speeds in zip(*pairs, strict=True))
-            row = {"Workload": name, "Shared": shared, "Not shared": plain, "Gain": f"{rate / plain_rate:.2f}x"}
-            if name != "reasoning":  # TRL trains such a chat as one sequence, without the earlier turns' reasoning
-                lean = {"gradient_checkpointing": False, "use_liger_kernel": ON_GPU}
-                tries = [
-                    (theirs(slow, each), each)
-                    for each in (lean | {"micro_batch": size} for size in ((8, 32) if ON_GPU else (1, 4)))
-                ]
-                first, best = max(tries, key=lambda each: each[0].tokens_per_second)
-                peer_rate, peer = _median([first, *(theirs(slow, best) for _ in range(runs - 1))])
-                row |= {"TRL": f"{peer}, micro-batch {best['micro_batch']}", "Against TRL": f"{rate / peer_rate:.2f}x"}
+            first, row_tokens = ours(spec, True)
+            # TRL trains a chat with reasoning as one sequence, without the earlier turns' reasoning.
+            tries = [(theirs(spec, each), each) for each in _settings_to_try(spec, row_tokens) if name != "reasoning"]
+            fastest = sorted(tries, key=lambda each: each[0].tokens_per_second)[-1:]
+            own, peers = [first], [speed for speed, _ in fastest]
+            for _ in range(runs - 1):  # in turns, since a machine's speed drifts
+                own.append(ours(spec, True)[0])
+                peers += [theirs(spec, settings) for _, settings in fastest]
+            rate, text = _median(own)
+            row = {"Workload": name, "Trainmaster": text}
+            for _, best in fastest:
+                peer_rate, peer = _median(peers)
+                settings = "packing" if "packing" in best else f"micro-batch {best['micro_batch']}"
+                row |= {"TRL": f"{peer}, {settings}", "Against TRL": f"{rate / peer_rate:.2f}x"}
+            if unshared:
+                plain_rate, plain = _median([ours(spec, False)[0] for _ in range(runs)])
+                row |= {"Not shared": plain, "Gain": f"{rate / plain_rate:.2f}x"}
         print(row, file=sys.stderr)
         table.append(row)
     print_table(table, "torch", "transformers", "trl")

@@ -1,13 +1,9 @@
 """The product, through `trainmaster run`, beside its peers. Without a GPU the GPU workloads run at toy size."""
 
 import json
-import multiprocessing
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +11,7 @@ import torch
 import typer
 
 from benchmarks.common import print_table, train
-from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, plain_loop, trl_trainer
+from benchmarks.peers import ON_GPU, WARM_UP_STEPS, Speed, plain_loop, run_peer, trl_trainer
 from tests.null_gpu.cards import is_active
 from tests.support.jobs import merged
 from trainmaster.api.base import Json
@@ -41,7 +37,7 @@ def workload(preset: str, length: int, batch: int, config: Json | None = None, *
         "model": {"preset": preset, "config": (config or {}) | ({} if ON_GPU else toy)},
         "data": {"mock": True},
         "resources": {"gpu": {"perNode": 1}} if ON_GPU else {},
-        "training": sizes if ON_GPU else {"maxSteps": 3, "sequenceLength": 256, "globalBatchSize": 2},
+        "training": sizes if ON_GPU else {"maxSteps": 4, "sequenceLength": 256, "globalBatchSize": 2},
         "checkpoints": {"enabled": False},
     }
     return merged(spec, more)
@@ -85,14 +81,12 @@ def product(spec: Json) -> tuple[Speed, Json]:
     return Speed(rate, record["progress"]["peakMemoryBytes"]), record
 
 
-def in_a_new_process(peer: Callable[..., Speed], spec: Spec, settings: Json) -> Speed:
-    quiet = {"initializer": partial(os.dup2, 2, 1), "mp_context": multiprocessing.get_context("spawn")}
-    with ProcessPoolExecutor(1, **quiet) as process:
-        try:
-            return process.submit(peer, spec, **settings).result()
-        except (torch.OutOfMemoryError, ImportError) as error:
-            print(f"{settings} did not run: {error}", file=sys.stderr)
-            return Speed(0, 0)
+def tried(peer: Callable[..., Speed], spec: Spec, settings: Json) -> Speed:
+    try:
+        return run_peer(peer, spec, settings)
+    except (torch.OutOfMemoryError, ImportError) as error:
+        print(f"{settings} did not run: {error}", file=sys.stderr)
+        return Speed(0, 0)
 
 
 def main(
@@ -113,7 +107,7 @@ def main(
         for label, peer, tries in peers:
             typed = Spec.model_validate(spec | {"output": {"location": "unused"}})
             speed, best = max(
-                ((in_a_new_process(peer, typed, each), each) for each in tries),
+                ((tried(peer, typed, each), each) for each in tries),
                 key=lambda pair: pair[0].tokens_per_second,
             )
             results.append(
