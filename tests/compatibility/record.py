@@ -40,11 +40,31 @@ _TEMPLATE = (
 CASES = {
     "fsdp2": {"resources": {"nodes": 2}},
     "megatron": _PRETRAINING | {"resources": {"nodes": 2}, "parallelism": {"engine": "megatron"}},
-    "bert": _PRETRAINING | {"model": {"source": "pvc://data/bert"}},
     "lora": {"lora": {"rank": 2, "merge": True}},
     "prompts": prompt_learning(),
-    # The first release passed over a file of this folder, and left the opening of each answer untrained.
-    "reread": {"data": {"train": [{"source": "pvc://data/chats"}], "chatTemplate": _TEMPLATE}},
+}
+# What each release did otherwise than the next.
+OWN_CASES = {
+    "2309f00": {
+        "bert": _PRETRAINING | {"model": {"source": "pvc://data/bert"}},
+        # It passed over a file of this folder, and left the opening of each answer untrained.
+        "reread": {"data": {"train": [{"source": "pvc://data/chats"}], "chatTemplate": _TEMPLATE}},
+    },
+    "5061f2c": {
+        # It cut rows, left a file and columns out, and held out copies of rows that it trained on.
+        "defaults": {
+            "data": {"train": [{"source": "pvc://data/lossy"}]},
+            "training": {"sequenceLength": None},
+            "evaluation": {"generate": {"maxNewTokens": 4}},
+        },
+        "classify": {
+            "task": "classify",
+            "model": {"source": "pvc://data/bert"},
+            "data": {"train": [{"source": "pvc://data/scores.jsonl"}]},
+        },
+        "experts": _PRETRAINING | {"model": {"source": "pvc://data/mixtral", "init": "random"}},
+        "preference": {"task": "preference", "data": {"train": [{"source": "pvc://data/pairs.jsonl"}]}},
+    },
 }
 
 
@@ -70,6 +90,21 @@ def _write_inputs(folder):
             folder / "chats" / name,
             [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns],
         )
+    mixtral = transformers.MixtralConfig(
+        **sizes, num_key_value_heads=2, num_local_experts=4, vocab_size=models.VOCABULARY
+    )
+    mixtral.save_pretrained(folder / "mixtral")
+    models.tiny_tokenizer().save_pretrained(folder / "mixtral")
+    asked = [{"prompt": row["question"], "context": row["context"], "hint": "Be brief."} for row in rows[:8]]
+    answered = [row | {"completion": f" {number}"} for number, row in enumerate(asked)]
+    (folder / "lossy").mkdir()
+    write_rows(folder / "lossy/a.jsonl", [*answered * 2, {"prompt": text * 4, "completion": " Too late."}])
+    write_rows(folder / "lossy/dev-ops.jsonl", answered[:1])
+    write_rows(folder / "pairs.jsonl", [row | {"chosen": " Yes.", "rejected": " No."} for row in asked])
+    labels = ("0.5", "NULL", "1,0", "1")
+    write_rows(
+        folder / "scores.jsonl", [{"text": row["question"], "label": labels[n % 4]} for n, row in enumerate(rows)]
+    )
     write_rows(folder / "labelled.jsonl", [row | {"label": row["answers"]["text"][0]} for row in rows])
 
 
@@ -98,7 +133,7 @@ def main(release):
     _write_inputs(Path(VOLUMES["data"]))
     for stage, faults in (("done", {}), ("half", {"*": [["stop_during_step", STOPPED_AFTER]]})):
         os.environ |= {variable["name"]: variable["value"] for variable in with_faults(faults)}
-        for name, settings in CASES.items():
+        for name, settings in (CASES | OWN_CASES.get(release, {})).items():
             _run(f"{name}-{stage}", settings, jobs)
     for name, folder in VOLUMES.items():
         shutil.move(folder, STORED / release / name)
