@@ -191,6 +191,9 @@ spec:
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: An adapter to go on training. Its rank, alpha and layers are kept.
+                  allowOtherBase:
+                    description: 'Take that adapter even if it seems to have been trained on another model. Default: false.'
+                    type: boolean
                   merge:
                     description: 'Also write the whole model, with the adapter added in, to model/. On for a classifier. Default: false.'
                     type: boolean
@@ -457,6 +460,18 @@ spec:
                           minLength: 1
                           type: string
                           description: "Between a table's cells. Default: told from its header."
+                        header:
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 1024
+                          minItems: 1
+                          type: array
+                          description: The names of a table's columns, if it has no header line.
+                        quotes:
+                          type: boolean
+                          description: "Whether quotes enclose a table's cells. If false, they are text. Default: true."
                         encoding:
                           maxLength: 256
                           minLength: 1
@@ -481,6 +496,12 @@ spec:
                       - fieldPath: .delimiter
                         message: delimiter applies only to files, not to an hf:// source
                         rule: "!has(self.delimiter) || !self.source.startsWith('hf://')"
+                      - fieldPath: .header
+                        message: header applies only to files, not to an hf:// source
+                        rule: "!has(self.header) || !self.source.startsWith('hf://')"
+                      - fieldPath: .quotes
+                        message: quotes applies only to files, not to an hf:// source
+                        rule: "!has(self.quotes) || !self.source.startsWith('hf://')"
                       - fieldPath: .encoding
                         message: encoding applies only to files, not to an hf:// source
                         rule: "!has(self.encoding) || !self.source.startsWith('hf://')"
@@ -564,6 +585,18 @@ spec:
                           minLength: 1
                           type: string
                           description: "Between a table's cells. Default: told from its header."
+                        header:
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 1024
+                          minItems: 1
+                          type: array
+                          description: The names of a table's columns, if it has no header line.
+                        quotes:
+                          type: boolean
+                          description: "Whether quotes enclose a table's cells. If false, they are text. Default: true."
                         encoding:
                           maxLength: 256
                           minLength: 1
@@ -588,6 +621,12 @@ spec:
                       - fieldPath: .delimiter
                         message: delimiter applies only to files, not to an hf:// source
                         rule: "!has(self.delimiter) || !self.source.startsWith('hf://')"
+                      - fieldPath: .header
+                        message: header applies only to files, not to an hf:// source
+                        rule: "!has(self.header) || !self.source.startsWith('hf://')"
+                      - fieldPath: .quotes
+                        message: quotes applies only to files, not to an hf:// source
+                        rule: "!has(self.quotes) || !self.source.startsWith('hf://')"
                       - fieldPath: .encoding
                         message: encoding applies only to files, not to an hf:// source
                         rule: "!has(self.encoding) || !self.source.startsWith('hf://')"
@@ -609,6 +648,9 @@ spec:
                     description: Share of the training data to hold out for one test of the finished model.
                     minimum: 0
                     maximum: 1
+                  allowOverlap:
+                    description: 'Score held-out rows even if training has them too, as in a test that a model can memorize. Default: false.'
+                    type: boolean
                   mock:
                     description: 'Pre-train on random tokens, to measure speed. Default: false.'
                     type: boolean
@@ -639,12 +681,21 @@ spec:
                     - control
                     type: string
                   overlong:
-                    description: 'What becomes of a row longer than training.sequenceLength. Default: truncate.'
                     enum:
                     - truncate
                     - drop
                     - error
                     type: string
+                    description: "What becomes of a row longer than training.sequenceLength, or than the model's limit. Default: a stated length may cut up to 5% of the targets, and anything more is refused."
+                  labels:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 10000
+                    minItems: 2
+                    type: array
+                    description: "A classifier's classes. Where rows have numbers, 0 is the first. Default: those that the file declares, else those of the rows."
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .validationFraction
@@ -800,7 +851,7 @@ spec:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: "Most tokens in an example. Default: 2048, or the model's limit if lower."
+                    description: "Most tokens in an example. Default: enough for the longest row, up to the model's limit; in pre-training, 2048."
                   precision:
                     enum:
                     - fp32
@@ -967,10 +1018,10 @@ spec:
                         minimum: 1
                         type: integer
                       maxNewTokens:
-                        description: 'The most tokens of an answer. Left out, it is raised to 1.5 times the longest expected answer. Default: 128.'
                         maximum: 65536
                         minimum: 1
                         type: integer
+                        description: 'The most tokens of an answer. Default: 1.5 times the longest expected one, and at least 128.'
                     type: object
                     description: Answer held-out rows before and after training, and score that.
                 type: object
@@ -1364,6 +1415,10 @@ spec:
                   keepGathered:
                     description: Whether weights stay gathered throughout a step.
                     type: boolean
+                  sequenceLength:
+                    minimum: 0
+                    type: integer
+                    description: Tokens in a full-length example. Unless it is stated, 2048 until the data has been read.
                   microBatchSize:
                     description: Full-length examples per forward pass.
                     minimum: 0
@@ -1682,6 +1737,32 @@ spec:
                     description: Of the exported model.
                     additionalProperties:
                       type: number
+                  change:
+                    maxProperties: 16
+                    type: object
+                    description: For each score, how much it changed.
+                    additionalProperties:
+                      properties:
+                        rows:
+                          description: Held-out rows that it was measured on.
+                          minimum: 0
+                          type: integer
+                        low:
+                          type: number
+                          description: Lower end of the paired 95% interval of after less before.
+                        high:
+                          type: number
+                          description: Its upper end. One row gives no interval.
+                      required:
+                      - rows
+                      type: object
+                  verdict:
+                    enum:
+                    - better
+                    - worse
+                    - unclear
+                    type: string
+                    description: Whether the interval of the main score shows a change.
                   summary:
                     maxLength: 600
                     type: string
@@ -2040,6 +2121,10 @@ spec:
                       keepGathered:
                         description: Whether weights stay gathered throughout a step.
                         type: boolean
+                      sequenceLength:
+                        minimum: 0
+                        type: integer
+                        description: Tokens in a full-length example. Unless it is stated, 2048 until the data has been read.
                       microBatchSize:
                         description: Full-length examples per forward pass.
                         minimum: 0

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from tools.dashboard import dashboard
 from trainmaster.api.base import Json
 from trainmaster.api.crd import custom_resource_definition, spec_schema, status_schema
+from trainmaster.api.documents import dump_documents
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.manifest import dump_documents
-from trainmaster.api.site import Site
+from trainmaster.api.site import ClusterDefaults
 
 ROOT = Path(__file__).parent.parent
 _VALUES_SCHEMA = ROOT / "helm/trainmaster/values.schema.json"
@@ -61,8 +61,8 @@ def editor_schema() -> Json:
 
 def _values_schema() -> Json:
     """The chart's, with the parts that the operator reads brought up to date."""
-    schema, site = json.loads(_VALUES_SCHEMA.read_bytes()), _plain_schema(Site)
-    schema["$defs"], reference = site.pop("$defs") | {"Site": site}, {"$ref": "#/$defs/Site"}
+    schema, site = json.loads(_VALUES_SCHEMA.read_bytes()), _plain_schema(ClusterDefaults)
+    schema["$defs"], reference = site.pop("$defs") | {"ClusterDefaults": site}, {"$ref": "#/$defs/ClusterDefaults"}
     schema["properties"] |= {"jobs": reference, "namespaceJobs": {"type": "object", "additionalProperties": reference}}
     return schema
 

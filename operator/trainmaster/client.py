@@ -10,8 +10,9 @@ import kubernetes
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
+from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
-from trainmaster.api.manifest import InvalidManifest, load_job, validate_job
+from trainmaster.api.manifest import load_job, validate_job
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.kube import ApiError

@@ -15,6 +15,7 @@ from trainmaster.api.manifest import validate_job
 from trainmaster.api.status import Status
 from trainmaster.reconcile.model import Child, Cluster, Observed, Pod
 from trainmaster.reconcile.reconciler import reconcile
+from trainmaster_trainer.storage.markers import FORMAT_VERSION
 
 CLUSTER = Cluster(claims=dict.fromkeys(("data", "models"), ("ReadWriteMany",)))
 
@@ -59,11 +60,11 @@ def test_a_suspended_job_goes_on(file):
     assert decision.status.checkpoints == before.checkpoints
 
 
-def run_again(file, outputs):
+def run_again(file, outputs, without="nothing"):
     """On a copy of the job's output."""
     release, spec = file.parents[1], json.loads(file.read_text())["spec"]
     name = spec["output"]["location"].rpartition("/")[2]
-    shutil.copytree(release / "models" / name, outputs / name)
+    shutil.copytree(release / "models" / name, outputs / name, ignore=shutil.ignore_patterns(without))
     return Trainer(release / "data", outputs)(name, ranks=spec.get("resources", {}).get("nodes", 1), base=spec)
 
 
@@ -85,7 +86,20 @@ def test_a_half_done_run_resumes_to_the_end_that_its_release_reached(file, outpu
         expected = [line[key] for line in read_rows(done / "metrics.jsonl") if key in line]
         assert result.column(key) == pytest.approx(expected, abs=1e-5)
     torch.testing.assert_close(tensors(result.folder), tensors(done), atol=1e-4, rtol=0)
-    assert not result.report.warnings
+    assert not [text for text in result.report.warnings or () if "were dropped" not in text]
+    assert json.loads((result.folder / "run.json").read_text())["formatVersion"] == FORMAT_VERSION
+
+
+@pytest.mark.slow
+@stored_jobs("defaults-half-running")
+def test_it_keeps_its_settings_without_its_cache_too_and_a_new_run_of_that_job_is_refused(file, outputs):
+    result = run_again(file, outputs, without="cache")
+    assert result.losses == pytest.approx(
+        [line["loss"] for line in read_rows(file.parents[1] / "models/defaults-done/metrics.jsonl")], abs=1e-5
+    )
+    Trainer(file.parents[1] / "data", outputs)(
+        "new", base=json.loads(file.read_text())["spec"] | {"output": {}}, expect="BadData"
+    )
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def observe(folder, backend="inductor"):
     from torch._dynamo.output_graph import OutputGraph
 
     from trainmaster_trainer.output.saving import Saver
-    from trainmaster_trainer.training.loop import Loop
+    from trainmaster_trainer.training.trainer import Trainer
 
     os.environ["NULL_LOG"] = f"{folder}/nccl"
     if backend != "inductor":
@@ -52,8 +52,8 @@ def observe(folder, backend="inductor"):
         original = getattr(owner, method)
         setattr(owner, method, lambda *arguments: (original(*arguments), note(event))[0])
 
-    after(Loop, "_train", "step")
-    after(Loop, "_validate", "validation")
+    after(Trainer, "train_step", "step")
+    after(Trainer, "validate", "validation")
     after(Saver, "start", "save")
 
 

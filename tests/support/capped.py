@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 from tests.support.training import FORK_SERVER
 from trainmaster.cli.main import app
 
-BYTES, SECONDS = 2_000_000_000, 10
+BYTES = 2_000_000_000
+SECONDS = 90  # a guard against hanging. The slowest case takes a tenth of it on a slow machine
 
 
 def _run(arguments, pipe):

@@ -36,7 +36,7 @@ def several(*calls):
 
 
 def stop_during_step(step, rank=0):
-    signal_at("training.loop:Loop._train", step, rank=rank)
+    signal_at("training.trainer:Trainer.train_step", step, rank=rank)
 
 
 def raise_at(target, call_number, error, rank=None):
@@ -60,13 +60,13 @@ def delay(target, seconds, collective_timeout):
 
 def instead_of_training(inspect, *arguments):
     """Calls `inspect(loop, ...)` with everything set up, then exports the weights as they are."""
-    from trainmaster_trainer.training.loop import Loop
+    from trainmaster_trainer.training.trainer import Trainer
 
     def run(loop):
         inspect(loop, *arguments)
-        return loop._finish()
+        return loop.export()
 
-    Loop.run = run
+    Trainer.fit = run
 
 
 def nothing(*_):
@@ -75,9 +75,9 @@ def nothing(*_):
 
 def compare_frozen_weights_after_training(file):
     """Writes how many of the base's tensors there are, and how many differ from what was loaded."""
-    from trainmaster_trainer.training.loop import Loop
+    from trainmaster_trainer.training.trainer import Trainer
 
-    original = Loop.run
+    original = Trainer.fit
 
     def run(loop):
         before = {name: tensor.clone() for name, tensor in loop.engine.weights()}
@@ -86,24 +86,24 @@ def compare_frozen_weights_after_training(file):
         file.write_text(f"{len(before)} {len(changed)}")
         return outcome
 
-    Loop.run = run
+    Trainer.fit = run
 
 
 def count_graphs(file):
     """Traces as the compiler does, without its slow code generation. Writes the count of graphs after each step."""
     import torch
 
-    from trainmaster_trainer.training.loop import Loop
+    from trainmaster_trainer.training.trainer import Trainer
 
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
-    original, counts = Loop._train, []
+    original, counts = Trainer.train_step, []
 
     def train(*arguments):
         original(*arguments)
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
         file.write_text(json.dumps(counts))
 
-    Loop._train = train
+    Trainer.train_step = train
 
 
 def plan_fp8():
@@ -177,7 +177,7 @@ def write_variables(file):
         if os.environ["RANK"] == "0":
             Path(file).write_text(json.dumps({name: os.environ[name] for name in os.environ if "CUDA" in name}))
 
-    _intercept("training.loop:Loop._train", 1, None, write)
+    _intercept("training.trainer:Trainer.train_step", 1, None, write)
 
 
 def forbid_reading(ending):
@@ -225,7 +225,7 @@ def save_gradients(loop, file):
         {name: whole(value.grad).clone() for name, value in engine._trained.items()}
     )
     for step in range(1, loop.corpus.max_steps + 1):
-        loss = engine.step(loop._rank_batch(step), 0, 0).loss
+        loss = engine.step(loop.batch_for(step), 0, 0).loss
         found[-1]["loss"] = torch.tensor(loss)
     if loop.world.is_leader:
         torch.save(found, file)

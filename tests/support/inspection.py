@@ -27,7 +27,7 @@ def save_training_state(loop, file):
     engine, modes = loop.engine, []
     (stage,) = engine._stages
     stage.decoder.register_forward_pre_hook(lambda module, _: modes.append(module.training))
-    share = loop._rank_batch(1)
+    share = loop.batch_for(1)
     engine.evaluate(share)
     engine.step(share, 1e-3, seed=0)
     optimizer = engine._optimizer.megatron

@@ -17,7 +17,7 @@ with mock.patch("torch.cuda.is_available", return_value=False):
 importlib.import_module("torch.utils._triton").has_triton.cache_clear()
 
 for module in (
-    "trainmaster_trainer.startup.launch",
+    "trainmaster_trainer.run.main",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.models.gpt2.modeling_gpt2",

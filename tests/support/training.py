@@ -38,7 +38,7 @@ def pretraining(name, **changes):
 
 
 def _rank(environment, channel, hook):
-    from trainmaster_trainer.startup import rank
+    from trainmaster_trainer.run import rank
 
     os.environ.update(environment | {CHANNEL_VARIABLE: channel, OPTIONS_VARIABLE: "{}"})
     os.makedirs(environment[SCRATCH_VARIABLE], exist_ok=True)

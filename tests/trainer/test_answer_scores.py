@@ -1,6 +1,6 @@
 import pytest
 
-from trainmaster_trainer.training.answer_scores import score_answers
+from trainmaster_trainer.evaluation.answer_scores import measure_answers
 
 CALLS = {
     "qwen": '<tool_call>\n{"name": "NAME", "arguments": {"city": "CITY", "days": 2}}\n</tool_call>',
@@ -11,6 +11,10 @@ CALLS = {
     "qwen3.5": "<tool_call>\n<function=NAME>\n<parameter=city>\nCITY\n</parameter>\n</function>\n</tool_call>",
     "gemma": '<|tool_call>call:NAME{city:<|"|>CITY<|"|>}<tool_call|>',
 }
+
+
+def score_answers(*arguments):
+    return measure_answers(*arguments).scores
 
 
 @pytest.mark.parametrize(
@@ -60,5 +64,8 @@ def test_squads_rule_is_for_squads_rows():
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_call_is_right_with_its_name_and_its_arguments_in_any_templates_form(call):
-    answers = [call, call.replace("NAME", "other"), call.replace("CITY", "Lima"), "I cannot.", call]
-    assert score_answers(["toolCall"], answers, [[call]] * 4 + [["No call is expected."]]) == {"toolCall": 25}
+    answers = [call, call.replace("NAME", "other"), call.replace("CITY", "Lima"), "I cannot.", "Fine."]
+    assert score_answers(["toolCall"], answers, [[call]] * 4 + [["No call is expected."]]) == {
+        "toolCall": 25,
+        "undueCalls": 0,
+    }

@@ -14,7 +14,7 @@ from tests.support.marks import sampled
 
 pytestmark = pytest.mark.slow
 KILLS = [
-    "training.loop:Loop._train",
+    "training.trainer:Trainer.train_step",
     "output.checkpoints:CheckpointStore._commit",
     "output.checkpoints:discard",
     "output.export:write_tensors",

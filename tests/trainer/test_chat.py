@@ -10,6 +10,7 @@ from tests.support.jobs import write_rows
 from tests.support.models import download
 from tests.support.paths import require_external
 from tests.support.previews import generate
+from trainmaster.api.report import MountedInputs
 
 pytestmark = pytest.mark.slow
 
@@ -154,16 +155,21 @@ def test_a_model_without_a_template_is_told_to_get_one(chat):
     assert "spec.data.chatTemplate" in chat(OPENAI, model={}, fails=True)
 
 
-@pytest.mark.parametrize(("stop", "token", "warned"), [(STOP, 2, True), ("<|endoftext|>", 0, False)])
-def test_lora_warns_of_a_stop_token_that_was_never_trained(train, tmp_path, stop, token, warned):
-    template = CHATML.replace(STOP, stop)
-    result = train(
-        model={"source": download("HuggingFaceTB/SmolLM2-135M"), "config": {"num_hidden_layers": 1}},
-        lora={},
-        data={"train": [{"source": write_rows(tmp_path / "a.jsonl", [OPENAI])}], "chatTemplate": template},
-        training={"maxSteps": 1, "globalBatchSize": 1},
-    )
-    assert any(f"{stop} looks untrained" in warning for warning in result.report.warnings or ()) == warned
+@pytest.mark.parametrize(("stop", "token"), [(STOP, 2), ("<|endoftext|>", 0)])
+def test_lora_is_refused_a_stop_token_that_was_never_trained_until_it_trains_the_head(train, tmp_path, stop, token):
+    settings = {
+        "model": {"source": download("HuggingFaceTB/SmolLM2-135M"), "config": {"num_hidden_layers": 1}},
+        "data": {
+            "train": [{"source": write_rows(tmp_path / "a.jsonl", [OPENAI])}],
+            "chatTemplate": CHATML.replace(STOP, stop),
+        },
+        "training": {"maxSteps": 1, "globalBatchSize": 1},
+        "checkpoints": {"enabled": False},
+    }
+    if stop == STOP:
+        refused = train(lora={}, preparation=MountedInputs(), expect="InvalidSpec", **settings)
+        assert re.search(r"im_end.* is untrained.*alsoTrain: \[embed_tokens, lm_head\]", refused.message)
+    result = train(lora={"alsoTrain": ["embed_tokens", "lm_head"]} if stop == STOP else {}, **settings)
     stops = transformers.GenerationConfig.from_pretrained(result.folder / "adapter").eos_token_id
     assert token in (stops if isinstance(stops, list) else [stops]), "generation must stop at the end of a turn"
 

@@ -36,7 +36,7 @@ def logits_of(model, tokenizer, rows):
 def test_two_ranks_follow_a_plain_loop_and_the_result_loads(train, data, name, lora):
     rows = read_rows(data / "topics.jsonl")
     settings = merged(CLASSIFY, {"model": {"source": f"pvc://data/{name}"}, "lora": lora})
-    settings["data"] = settings["data"] | {"validation": settings["data"]["train"]}
+    settings["data"] = settings["data"] | {"validation": settings["data"]["train"], "allowOverlap": True}
     result = train(ranks=2, **settings)
     start = train(hook=partial(hooks.instead_of_training, hooks.nothing), **settings).folder
     tokenizer, labels = transformers.AutoTokenizer.from_pretrained(start / "model"), torch.tensor([1, 0, 2] * 2)

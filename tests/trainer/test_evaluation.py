@@ -21,7 +21,7 @@ from tests.support.squad import f1
 from tests.support.training import CLASSIFY, PREFERENCE
 
 pytestmark = pytest.mark.slow
-ANSWERING = "startup.answering:greedy_answers"
+ANSWERING = "evaluation.generation:greedy_answers"
 
 
 @pytest.fixture
@@ -32,6 +32,7 @@ def asked(data, tmp_path):
         "data": {
             "train": [{"source": "pvc://data/six.jsonl"}],
             "validation": [{"source": write_rows(tmp_path / "held.jsonl", rows)}],
+            "allowOverlap": True,
         },
         "training": {"maxSteps": 24},
         "optimizer": {"learningRate": 1e-2},
@@ -55,7 +56,7 @@ def plain_scores(model, tokenizer, rows, limit):
         {},
         {"ranks": 2, "lora": {}},
         in_acceptance({"ranks": 2, "parallelism": {"engine": "megatron", "tensor": 2}}),
-        {"ranks": 3, "hook": partial(hooks.set_constant, "startup.answering:Answering", "_is_sharded", True)},
+        {"ranks": 3, "hook": partial(hooks.set_constant, "evaluation.generation:Generation", "_is_sharded", True)},
     ],
     ids=["one rank", "lora", "megatron", "sharded"],
 )
@@ -106,18 +107,25 @@ def test_a_finished_run_can_be_scored_afterwards_and_a_longer_one_is_scored_anew
     short = merged(asked, {"training": {"maxSteps": 2}, "checkpoints": {"enabled": False}})
     train("run", **merged(short, {"evaluation": {"generate": None}}))
     scored = evaluation(
-        train("run", hook=partial(hooks.raise_at, "training.loop:Loop.run", 1, AssertionError()), **short)
+        train("run", hook=partial(hooks.raise_at, "training.trainer:Trainer.fit", 1, AssertionError()), **short)
     )
     assert scored["samples"] == evaluation(train(**short))["samples"]
     assert evaluation(train("run", **asked))["after"]["f1"] > scored["after"]["f1"]
 
 
 def test_a_stop_among_the_last_answers_loses_no_finished_part(train, asked):
-    parts = ("set_constant", "startup.answering", "_ROWS_PER_PART", 4)
+    parts = ("set_constant", "evaluation.generation", "_ROWS_PER_PART", 4)
     stopped = train("run", hook=partial(hooks.several, parts, ("signal_at", ANSWERING, 3)), expect="Preempted", **asked)
     assert stopped.report.model
     resumed = train("run", hook=partial(hooks.several, parts, ("raise_at", ANSWERING, 2, AssertionError())), **asked)
     assert evaluation(resumed)["samples"] == evaluation(train(**asked))["samples"]
+
+
+def test_no_number_of_stops_among_them_counts_as_a_crash(train, asked):
+    short = merged(asked, {"training": {"maxSteps": 1}})
+    for call in (1, 2, 1, 1):
+        train("run", hook=partial(hooks.signal_at, ANSWERING, call), expect="Preempted", **short)
+    assert evaluation(train("run", **short))["change"].keys() == {"loss", "exactMatch", "f1"}
 
 
 @pytest.mark.parametrize("call", [1, 2], ids=["before", "after"])
@@ -126,6 +134,7 @@ def test_an_error_while_answering_costs_only_the_answers(train, asked, call):
         ranks=2, hook=partial(hooks.raise_at, ANSWERING, call, torch.OutOfMemoryError("no room"), 1), **asked
     )
     assert "no room" in result.report.warnings[0]
+    assert evaluation(result)["verdict"] == "unclear" or call == 1
     assert ("f1" in evaluation(result)["before"], "f1" in evaluation(result)["after"]) == (True, call == 1)
 
 
@@ -143,7 +152,11 @@ def test_each_task_has_a_baseline_of_its_own_metrics(train, task, metric):
     found = evaluation(
         train(
             **merged(
-                task, {"data": {"validation": task["data"]["train"]}, "evaluation": {"generate": {"maxNewTokens": 2}}}
+                task,
+                {
+                    "data": {"validation": task["data"]["train"], "allowOverlap": True},
+                    "evaluation": {"generate": {"maxNewTokens": 2}},
+                },
             )
         )
     )

@@ -22,7 +22,7 @@ def test_no_layout_kill_or_resize_changes_the_losses(train, task):
     settings = merged(task, chosen | {"data": {"validationFraction": 0.3}, "training": {"globalBatchSize": 3}})
     expected = train(**settings)
     assert expected.report.checkpoints.best.validation_loss == min(expected.column("validationLoss"))
-    kill = partial(hooks.signal_at, "training.loop:Loop._train", 3, signal.SIGKILL)
+    kill = partial(hooks.signal_at, "training.trainer:Trainer.train_step", 3, signal.SIGKILL)
     train("killed", hook=kill, expect="Killed", **settings)
     assert_same_run(train("killed", **settings), expected)
     tensor = {"parallelism": {"tensor": 2}, "training": {"activationCheckpointing": "full", "microBatchSize": 1}}

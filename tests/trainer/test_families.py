@@ -108,7 +108,7 @@ def test_the_balancing_loss_is_that_of_each_example_alone_whatever_the_batching(
         return plain_loss(model, rows) + 0.5 * balance / sum(each.numel() for each in tokens)
 
     settings = tiny(kind, router_aux_loss_coef=0.5)
-    assert any("balancing loss is off" in text for text in train(**settings).report.warnings)
+    assert not train(**settings).column("balancingLoss")
     settings["model"]["config"] = {"output_router_logits": True}
     losses, norms = reference.train(load(settings["model"]["source"]), ROWS, 3, loss_of=with_balancing)
     small = {"training": {"microBatchSize": 1, "activationCheckpointing": "full"}}

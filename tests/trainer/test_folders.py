@@ -37,18 +37,15 @@ def test_no_file_is_passed_over_for_its_name_and_links_are_followed(folder, tmp_
     folder("train.jsonl", "license_plates.jsonl", "readme_qa.jsonl", "licensed/a.jsonl", "_2024.jsonl", "state.json")
     for name, target in (("linked", tmp_path / "far"), ("loop", tmp_path / "set")):
         (tmp_path / "set" / name).symlink_to(target)
-    shown = folder("README.md", "notes.docx")
-    assert (shown["kept"], len(shown["leftOut"])) == (7, 2)
-    assert re.fullmatch(
-        r"data.train\[0\]: 1 files are left out: .*notes.docx \(of an unknown type.*", *shown["warnings"]
-    )
+    shown = folder("README.md")
+    assert (shown["kept"], len(shown["leftOut"]), shown["warnings"]) == (7, 1, [])
 
 
 @pytest.mark.parametrize("pattern", ["{}.jsonl", "{}/a.jsonl", "data/{}-00000-of-00001.jsonl", "my_{}_rows.jsonl"])
 def test_splits_are_told_as_datasets_tells_them(folder, tmp_path, pattern):
     shown = folder(*(pattern.format(split) for split in ("train", "test")))
     assert [trained for _, trained in shown.pairs] == [pattern.format("train") + EOS]
-    assert "of the split test" in shown["warnings"][0]
+    assert list(shown["leftOut"].values()) == ["of the split test"]
     (theirs,) = datasets.load_dataset(str(tmp_path / "set"), split="test", cache_dir=tmp_path / "cache")
     assert ([trained for _, trained in folder(split="test").pairs], folder(split="test")["warnings"]) == (
         [theirs["completion"] + EOS],
@@ -122,11 +119,10 @@ def test_rows_that_are_already_tokenized(preview):
     [
         ({"text": "A film", "label": 1}, "task: classify"),
         ({"prompt": "P", "completion": "A", "chosen": "B", "rejected": "C"}, "task: preference"),
-        ({"prompt": "P", "completion": "A", "system": "S"}, "column system is not used"),
     ],
 )
 def test_a_column_that_changes_a_rows_meaning_is_named(preview, row, advice):
-    assert advice in preview.file("a.jsonl", json.dumps(row))["warnings"][0]
+    assert advice in preview.file("a.jsonl", json.dumps(row), fails=True)
 
 
 def test_pairs_are_sent_to_their_task_and_alpacas_history_is_in_the_prompt(preview):
@@ -142,7 +138,6 @@ def test_preview_sums_the_data_up(preview, tmp_path):
         for text, label in (("b", True), ("c", False), ("", True))
     ]
     sources = [{"source": write_rows(tmp_path / "a.jsonl", rows)}]
-    shown = preview(data={"train": sources, "validation": sources})
+    shown = preview(data={"train": sources})
     assert shown["dropReasons"] == {"the label is false": 1, "there is no answer to train on": 1}
     assert (shown["unusedColumns"], shown["lengths"]["median"], shown["trainedShare"]) == (["id"], 3, 0.6667)
-    assert "1 of its 1 rows are also in data.train" in shown["warnings"][-1]

@@ -12,14 +12,16 @@ from tests.support.jobs import job
 from tests.support.paths import ROOT
 from tests.trainer.test_chat import OPENAI_TOOLS, SHAREGPT_TOOLS, WITH_TOOLS
 from tests.trainer.test_reading import SAME
-from trainmaster.api.manifest import InvalidManifest, load_job
+from trainmaster.api.documents import InvalidManifest
+from trainmaster.api.manifest import load_job
 from trainmaster.api.reasons import Failure
 from trainmaster.api.status import Status
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.model import Cluster
 from trainmaster_trainer.data.sources import find_source
-from trainmaster_trainer.startup.identity import find_identity
-from trainmaster_trainer.startup.tasks import TASKS
+from trainmaster_trainer.run.identity import find_identity
+from trainmaster_trainer.run.tasks import TASKS
+from trainmaster_trainer.storage.digests import Stamps
 
 LONG = pytest.param(600, marks=[pytest.mark.acceptance, pytest.mark.timeout(3600)])
 PIECES = [
@@ -92,7 +94,7 @@ def test_manifests(tmp_path, seconds):
 @pytest.mark.parametrize("seconds", [3, LONG])
 def test_data(tmp_path, data, seconds):
     spec = job(data={"chatTemplate": WITH_TOOLS.replace("<|im_end|>", "<|endoftext|>")}).spec
-    task = TASKS["sft"].rows(spec, find_identity(spec, {"data": str(data)}, {}).describe(spec))
+    task = TASKS["sft"].rows(spec, find_identity(spec, {"data": str(data)}, {}, Stamps()).describe(spec))
     squad = {"question": "Q?", "answers": [{"text": "A"}]}
     rows = [OPENAI_TOOLS, SHAREGPT_TOOLS, {"data": [{"paragraphs": [{"context": "C", "qas": [squad]}]}]}]
     rows += [

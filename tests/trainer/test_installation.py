@@ -6,7 +6,7 @@ import pytest
 from tests.support.jobs import manifest
 from tests.support.paths import ROOT
 from tests.support.training import SHORT_RUN
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 

@@ -1,13 +1,10 @@
 """What is taught is what the rows say, and what is handed over is what was taught."""
 
 import json
-import shutil
-from functools import partial
 
 import pytest
 import transformers
 
-from tests.support import hooks
 from tests.support.jobs import write_rows
 from tests.support.training import CLASSIFY
 from tests.trainer.test_chat import PLAIN
@@ -62,21 +59,9 @@ def test_a_text_is_trained_through_one_stop_token(preview, tmp_path, task, endin
 
 
 @pytest.mark.slow
-def test_a_run_keeps_the_tokens_that_it_began_with(train, tmp_path):
-    rows = {"data": {"train": [{"source": write_rows(tmp_path / "a.jsonl", [GOOD] * 6)}]}}
-    earlier_release = partial(hooks.set_constant, "startup.inputs", "READING_VERSION", 2)
-    train("run", hook=earlier_release, training={"maxSteps": 1}, **rows)
-    unread = partial(hooks.raise_at, "tasks.sft:FineTuning.prepare", None, AssertionError())
-    result = train("run", hook=unread, training={"maxSteps": 2}, **rows)
-    assert not result.report.warnings
-    shutil.rmtree(result.folder / "cache")
-    assert "may read them differently" in train("run", training={"maxSteps": 3}, **rows).report.warnings[0]
-
-
-@pytest.mark.slow
 def test_an_answer_may_be_as_long_as_the_expected_one(train, tmp_path):
     sources = [{"source": write_rows(tmp_path / "a.jsonl", [{"prompt": "Say:", "completion": " the" * 150}])}]
-    settings = {"data": {"train": sources, "validation": sources}, "evaluation": {"generate": {}}}
+    settings = {"data": {"train": sources, "validation": sources, "allowOverlap": True}, "evaluation": {"generate": {}}}
     result = train(training={"maxSteps": 2}, optimizer={"learningRate": 0.02}, **settings)
     (sample,) = json.loads((result.folder / "evaluation.json").read_text())["samples"]
     assert sample["after"].count("the") >= 150

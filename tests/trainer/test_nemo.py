@@ -16,7 +16,7 @@ from tests.support.jobs import job, manifest, read_rows
 from tests.support.paths import ROOT
 from tests.support.training import SHORT_RUN
 from tests.support.waiting import wait_for
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 from trainmaster.api.reasons import Failure
 from trainmaster.local.payload import decode, encode
 

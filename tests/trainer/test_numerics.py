@@ -73,7 +73,7 @@ def test_a_rank_without_a_target_changes_nothing(train, data, tmp_path, rows):
 def test_odd_row_counts_are_each_counted_once(train, data, tmp_path, rows):
     """Five rows on two ranks, in a short last step and unequal numbers of batches, and one row to validate on."""
     settings = on_rows(tmp_path, rows, globalBatchSize=3, microBatchSize=1, sequenceLength=96, maxSteps=None, epochs=1)
-    settings["data"]["validation"] = [{"source": write_rows(tmp_path / "one.jsonl", rows[:1])}]
+    settings["data"] |= {"validation": [{"source": write_rows(tmp_path / "one.jsonl", rows[:1])}], "allowOverlap": True}
     result = train(ranks=2, **settings)
     model, tokenizer = reference.load(result.folder / "model")
     examples = [reference.labelled(tokenizer, row) for row in rows]

@@ -35,7 +35,10 @@ SECRET = "s3cr3t&<token>"
 def hostile(tmp_path):
     rows = [{"prompt": f"{HOSTILE} {number} {SECRET}", "completion": HOSTILE} for number in range(6)]
     source = [{"source": write_rows(tmp_path / "<b>rows|`.jsonl", rows)}]
-    return {"data": {"train": source, "validation": source}, "evaluation": {"generate": {"maxNewTokens": 4}}}
+    return {
+        "data": {"train": source, "validation": source, "allowOverlap": True},
+        "evaluation": {"generate": {"maxNewTokens": 4}},
+    }
 
 
 def test_the_report_is_self_contained_marks_restarts_and_keeps_text_as_text(train, hostile):
@@ -67,7 +70,7 @@ def run_command(tmp_path, data, /, **changes):
 
 
 KILLED = {
-    "env": with_faults({"*": [["signal_at", "training.loop:Loop._train", 3, 9]]}),
+    "env": with_faults({"*": [["signal_at", "training.trainer:Trainer.train_step", 3, 9]]}),
     "runPolicy": {"backoffLimit": 0, "restartsInPlace": 0},
 }
 
@@ -179,7 +182,7 @@ def test_stored_runs_can_be_compared_and_a_folder_without_one_is_named(tmp_path)
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("kind", ["sft", "preference", "failed"])
 def test_a_browser_without_a_network_shows_the_report(tmp_path, data, hostile, kind):
-    pairs = merged(PREFERENCE, {"data": {"validation": PREFERENCE["data"]["train"]}})
+    pairs = merged(PREFERENCE, {"data": {"validation": PREFERENCE["data"]["train"], "allowOverlap": True}})
     run_command(tmp_path, data, **{"sft": hostile, "preference": pairs, "failed": hostile | KILLED}[kind])
     browser = ["unshare", "--net", "chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile"]
     page = (tmp_path / "run/report.html").as_uri()

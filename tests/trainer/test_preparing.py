@@ -13,7 +13,7 @@ from tests.support.hub import Hub
 from tests.support.jobs import manifest, merged, write_rows
 from tests.support.paths import TRAINMASTER
 from tests.support.training import CLASSIFY, PREFERENCE, PRETRAINING, SHORT_RUN, on_file
-from trainmaster.api.report import MODEL_CACHE_VARIABLE, Reach
+from trainmaster.api.report import MODEL_CACHE_VARIABLE, MountedInputs
 from trainmaster_trainer.data.tokenizing import encode
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ SMALL_BLOCKS = partial(hooks.small_blocks, 3, 2)
 
 @pytest.fixture
 def prepare(train):
-    return partial(train, expect="Prepared", preparation=Reach())
+    return partial(train, expect="Prepared", preparation=MountedInputs())
 
 
 def contents(entry):
@@ -45,7 +45,7 @@ def test_the_command_leaves_rows_that_training_does_not_tokenize_again(train, da
     assert "Plan: fsdp2" in said
     assert {each.name for each in (outputs / "demo").iterdir()} == {"cache", "writers"}
     assert train("demo").losses == train().losses
-    assert [each.name[-3:] for each in (outputs / "demo/cache").iterdir()] == ["-w1"]
+    assert [each.name[-3:] for each in (outputs / "demo/cache").glob("*-w*")] == ["-w1"]
 
 
 def test_it_plans_for_the_stated_card_with_the_real_config_and_never_reads_the_weights(prepare, data, tmp_path):
@@ -58,8 +58,10 @@ def test_it_plans_for_the_stated_card_with_the_real_config_and_never_reads_the_w
 
 
 def test_what_is_out_of_reach_is_left_alone(prepare, outputs):
-    assert prepare("a", preparation=Reach(output=False)).report.data.train.kept
-    assert prepare("b", preparation=Reach(data=False, output=False), data=on_file("absent.jsonl")).report.plan.checked
+    assert prepare("a", preparation=MountedInputs(output=False)).report.data.train.kept
+    assert prepare(
+        "b", preparation=MountedInputs(data=False, output=False), data=on_file("absent.jsonl")
+    ).report.plan.checked
     assert not list(outputs.iterdir())
 
 

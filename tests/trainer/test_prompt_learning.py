@@ -58,7 +58,7 @@ def test_prompt_tuning_equals_a_plain_peft_loop_and_leaves_the_base_alone(train,
 @pytest.mark.parametrize(("encoder", "precision"), [("mlp", "fp32"), ("lstm", "fp32"), ("lstm", "bf16-mixed")])
 def test_two_ranks_give_one_ranks_losses_and_the_table_gives_the_validation_loss(train, data, encoder, precision):
     settings = prompt_learning(settings={"encoder": {"type": encoder, "hiddenSize": 18}})
-    settings["data"]["validation"] = settings["data"]["train"]
+    settings["data"] |= {"validation": settings["data"]["train"], "allowOverlap": True}
     one, two = train(**settings), train(ranks=2, training={"precision": precision}, **settings)
     assert two.losses == pytest.approx(one.losses, abs=1e-4 if precision == "fp32" else 0.05)
     assert one.losses[-1] < one.losses[0]

@@ -27,7 +27,7 @@ def test_a_failed_upload_is_done_again_without_training_and_then_never(train, hu
     failed = run(hook=partial(hooks.set_constant, "output.publishing", "_PAUSES", (0, 0)), expect="PublishFailed")
     (failed.folder / "model/notes.txt").write_text("mine")
     hub.repositories["team/tuned"] |= {"paper.pdf": b"theirs"}
-    without_training = partial(hooks.raise_at, "training.loop:Loop.run", 1, AssertionError())
+    without_training = partial(hooks.raise_at, "training.trainer:Trainer.fit", 1, AssertionError())
     results = [run(hook=without_training) for _ in range(2)]
     assert ({each.report.published for each in results}, hub.commits) == ({f"hf://team/tuned@{1:040x}"}, 1)
     ours = {

@@ -138,14 +138,14 @@ def test_a_flipped_bit_is_noticed_and_with_no_intact_checkpoint_nothing_is_delet
     [
         ("engines.fsdp2.engine:Fsdp2Engine._evaluate", 4, 2),  # the first three are the baseline's
         ("output.saving:Saver.start", 2, 2),
-        ("training.loop:Loop._train", 3, 3),
+        ("training.trainer:Trainer.train_step", 3, 3),
     ],
     ids=["validation", "save", "step"],
 )
 def test_a_stop_for_one_rank_at_any_moment_keeps_every_finished_step(train, target, call, saved):
     settings = {
         "ranks": 2,
-        "data": {"validation": [{"source": "pvc://data/train.jsonl"}]},
+        "data": {"validation": [{"source": "pvc://data/train.jsonl"}], "allowOverlap": True},
         "evaluation": {"everySteps": 2, "maxExamples": 18},
         "checkpoints": {"everySteps": 1},
     }

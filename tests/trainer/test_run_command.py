@@ -16,7 +16,7 @@ from tests.support.marks import in_acceptance
 from tests.support.paths import TRAINMASTER
 from tests.support.training import SHORT_RUN
 from tests.support.waiting import wait_for
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 
 pytestmark = pytest.mark.slow
 
@@ -74,8 +74,8 @@ def test_a_claim_needs_a_folder(command):
 
 def test_two_nodes_restart_in_place_after_a_stall_and_step_down_when_memory_runs_out(command, outputs, train):
     faults = {
-        "1.0": [["sleep_at", "training.loop:Loop._train", 3, 600, 1]],
-        "1.1": [["out_of_memory", "training.loop:Loop._train", 1, 1]],
+        "1.0": [["sleep_at", "training.trainer:Trainer.train_step", 3, 600, 1]],
+        "1.1": [["out_of_memory", "training.trainer:Trainer.train_step", 1, 1]],
     }
     settings = ["resources.nodes=2", "checkpoints.everySteps=1", "runPolicy={stallTimeout: 8s, backoffLimit: 0}"]
     done = subprocess.run(command(*settings, f"env={json.dumps(with_faults(faults))}"), capture_output=True, text=True)
@@ -89,7 +89,7 @@ def test_two_nodes_restart_in_place_after_a_stall_and_step_down_when_memory_runs
 
 @pytest.mark.acceptance
 def test_when_restarts_in_place_are_used_up_a_new_attempt_follows_and_the_log_is_kept(command, outputs):
-    faults = {"1.0": [["signal_at", "training.loop:Loop._train", 3, signal.SIGSEGV]]}
+    faults = {"1.0": [["signal_at", "training.trainer:Trainer.train_step", 3, signal.SIGSEGV]]}
     settings = ["runPolicy.restartsInPlace=0", f"env={json.dumps(with_faults(faults))}"]
     done = subprocess.run(command(*settings), capture_output=True, text=True, check=True)
     assert "Attempt 1 ended: Rank 0 was killed by SIGSEGV" in done.stdout
@@ -113,6 +113,6 @@ def test_saving_and_stopping_need_no_reader_of_the_output(command, outputs, read
 
 
 def test_an_error_that_recurs_at_the_same_step_is_tried_twice(command):
-    faults = with_faults({"*": [["raise_at", "training.loop:Loop._train", 2, "not an exception"]]})
+    faults = with_faults({"*": [["raise_at", "training.trainer:Trainer.train_step", 2, "not an exception"]]})
     done = subprocess.run(command(f"env={json.dumps(faults)}"), capture_output=True, text=True)
     assert (done.stdout.count("step 1/4"), "twice at the same step" in done.stderr) == (2, True)

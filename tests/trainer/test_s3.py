@@ -53,7 +53,11 @@ def test_a_lora_job_on_s3_is_killed_resumes_and_equals_a_plain_peft_loop(train, 
         "output": {"location": "s3://test/lora"},
         "environment": variables,
     }
-    train(hook=partial(hooks.signal_at, "training.loop:Loop._train", 3, signal.SIGKILL), expect="Killed", **settings)
+    train(
+        hook=partial(hooks.signal_at, "training.trainer:Trainer.train_step", 3, signal.SIGKILL),
+        expect="Killed",
+        **settings,
+    )
     assert train(ranks=2, **settings).report.model == "s3://test/lora/model"
     result = downloaded(files, "lora", tmp_path / "result")
     assert result.column("step") == [1, 2, 3, 4]

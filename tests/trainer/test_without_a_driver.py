@@ -12,7 +12,7 @@ from tests.support.models import VOCABULARY
 from tests.support.paths import ROOT
 from trainmaster.api.documents import load_documents
 from trainmaster.api.manifest import validate_job
-from trainmaster.api.report import Assignment, Reach
+from trainmaster.api.report import Assignment, MountedInputs
 from trainmaster_trainer.data.indexed import write_indexed
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ try:
     sys.exit("libcuda loads")
 except OSError:
     pass
-from trainmaster_trainer.startup import preparing, rank
+from trainmaster_trainer.run import prepare, rank
 import peft, megatron.core, torchao.quantization
 from trainmaster.cli.main import app
 
@@ -93,7 +93,7 @@ def test_every_example_is_prepared_and_the_commands_for_a_lora_job_work(train, d
         spec = with_tiny_inputs(example["spec"], data, tmp_path, prompts)
         job = merged(example | {"spec": spec}, {"spec": {"output": {"location": str(tmp_path / name)}}})
         spec = validate_job(job).spec
-        assignment = Assignment(uid=name, attempt=1, spec=spec.for_trainer(), volumes={}, preparation=Reach())
+        assignment = Assignment(uid=name, attempt=1, spec=spec.for_trainer(), volumes={}, preparation=MountedInputs())
         jobs[name] = {
             "TRAINMASTER_ASSIGNMENT": json.dumps(assignment.to_json()),
             "TRAINMASTER_CHANNEL": str(tmp_path / f"{name}.said"),

@@ -100,11 +100,3 @@ def test_the_same_error_at_the_same_step_is_tried_twice_only(second, phase):
         word = Outcome(reason="Crashed", message="KeyError.", signature=signature)
         sim.start().change_pods(0, 1, exit=Exit(1, sim.now, word)).settle()
     assert sim.status.phase == phase
-
-
-def test_a_newer_trainers_stage_and_final_reason_are_taken_as_they_are():
-    sim = training()
-    sim.report.stage = "Judging"
-    assert sim.settle().state == ("Running", "Judging")
-    word = Outcome.parse('{"reason": "BadReward", "message": "Why.", "final": true, "formatVersion": 2, "more": 1}')
-    assert sim.change_pods(0, 1, exit=Exit(1, sim.now, word)).settle().state == ("Failed", "BadReward")

@@ -7,7 +7,8 @@ from tests.support.paths import ROOT
 from tests.unit.simulation import Simulation
 from tools.generate import generated_files
 from trainmaster.api.crd import spec_schema, status_schema
-from trainmaster.api.manifest import InvalidManifest, dump_documents, load_job
+from trainmaster.api.documents import InvalidManifest, dump_documents
+from trainmaster.api.manifest import load_job
 from trainmaster.api.report import Report
 from trainmaster.api.units import amount, format_duration, seconds
 from trainmaster.cli.main import app

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from tests.support.jobs import job, manifest
 from tests.support.paths import ROOT, external
 from tests.unit.simulation import Simulation
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 from trainmaster.api.reasons import Failure
 from trainmaster.cli.main import app
 from trainmaster.planning.gpus import CARDS

@@ -12,13 +12,13 @@ from tests.cluster.harness.kueue_controller import flavor_matches
 from tests.support.jobs import merged
 from tests.support.paths import ROOT
 from tests.unit.simulation import SHARED, Simulation
-from trainmaster.api.report import OLDER_IMAGE, Outcome, Report
-from trainmaster.api.site import Site
+from trainmaster.api.report import Report
+from trainmaster.api.site import ClusterDefaults
 from trainmaster.cli.main import app
 from trainmaster.controller import kueue_reader
 from trainmaster.controller.metrics import job_values
 from trainmaster.reconcile.accounts import STAGES, gpu_seconds_by_stage
-from trainmaster.reconcile.model import Cluster, Exit, Obstacle
+from trainmaster.reconcile.model import Cluster, Obstacle
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage
@@ -57,7 +57,9 @@ def prepared(sim):
 
 
 def test_a_small_pod_in_the_same_queue_goes_first_and_its_plan_sizes_the_training_pods():
-    sim = simulation({"hub": SHARED}, namespace={"site": Site(tolerations=[{"key": "sku"}]), "model_cache": "hub"})
+    sim = simulation(
+        {"hub": SHARED}, namespace={"site": ClusterDefaults(tolerations=[{"key": "sku"}]), "model_cache": "hub"}
+    )
     sim.job.metadata.labels = {"kueue.x-k8s.io/queue-name": "q", "kueue.x-k8s.io/max-exec-time-seconds": "9"}
     sim.start().report = Report(stage="PreparingData", rows_read=12_000)
     assert (sim.settle(500).state, sim.status.attempts) == (("Starting", "Preparing"), [])
@@ -108,13 +110,10 @@ def test_its_failure_is_the_jobs_and_an_edit_tries_again():
     assert prepared(sim.edit(runPolicy={"backoffLimit": 1})).reasons == [None]
 
 
-def test_an_older_image_trains_as_before():
-    sim = simulation().start()
-    sim.change_pods(
-        0, exit=Exit(1, outcome=Outcome(reason="InvalidSpec", message=f"{OLDER_IMAGE}; use another."))
-    ).settle()
-    assert (sim.reasons, sim.status.failures, "too old" in sim.status.not_prepared) == ([None], 0, True)
-    assert json.loads(trainer_of(sim)["env"][0]["value"])["formatVersion"] == 1
+def test_an_edit_of_a_finished_job_is_prepared_again_since_it_may_leave_nothing_to_train():
+    sim = prepared(simulation()).start().end(0, reason="Completed").settle().edit(optimizer={"learningRate": 0.5})
+    assert (sim.status.preparation.number, sim.reasons) == (2, ["Completed"])
+    assert prepared(sim).reasons == ["Completed", None]
 
 
 ROWS = {"data": {"train": [{"source": "pvc://rows/a.jsonl"}]}}
@@ -211,7 +210,7 @@ def test_its_memory_cores_and_nodes_can_be_set_and_that_restarts_no_training():
         trainer = trainer_of(sim)
         return trainer["resources"], next(each["value"] for each in trainer["env"] if "CORES" in each["name"])
 
-    site = Site.model_validate({"preparation": {"cpu": 4, "nodeSelector": {"pool": "cpu"}}})
+    site = ClusterDefaults.model_validate({"preparation": {"cpu": 4, "nodeSelector": {"pool": "cpu"}}})
     sim = simulation(namespace={"site": site}).start()
     assert size() == ({"requests": {"cpu": 4, "memory": "4096Mi"}, "limits": {}}, "4")
     assert child_of(sim)["spec"]["template"]["spec"]["nodeSelector"] == {"pool": "cpu"}
@@ -272,7 +271,7 @@ def test_in_a_queue_it_takes_a_flavor_without_gpus_or_else_stays_outside(cpu_fla
 
 @pytest.mark.parametrize("why", ["required", "held", "no node"])
 def test_where_it_cannot_stay_outside_it_asks_for_the_card_that_training_will_use(why):
-    sim = in_a_queue(None, {"site": Site(require_queue=why == "required")})
+    sim = in_a_queue(None, {"site": ClusterDefaults(require_queue=why == "required")})
     if why == "held":
         sim.suspend_child().settle()
     elif why == "no node":

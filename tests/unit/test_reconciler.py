@@ -38,7 +38,6 @@ def test_a_job_from_creation_to_success():
         ("CollectiveFailed", "Preempted", "Preempted", "Starting"),
         ("CollectiveFailed", "CollectiveFailed", "CollectiveFailed", "Starting"),
         ("CollectiveFailed", "Completed", "Completed", "Succeeded"),
-        ("CollectiveFailed", "FromANewerRelease", "FromANewerRelease", "Starting"),
         ("DataNotFound", "CollectiveFailed", "DataNotFound", "Failed"),
     ],
 )

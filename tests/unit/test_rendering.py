@@ -103,9 +103,7 @@ def test_a_pytorchjob_is_one_set_of_workers_that_know_their_ranks(nodes):
     ((role, replica),) = child["spec"]["pytorchReplicaSpecs"].items()
     assert (role, replica["replicas"], "restartPolicy" in replica["template"]["spec"]) == ("Worker", nodes, False)
     assert variables(replica["template"]["spec"])["MASTER_ADDR"] == child["metadata"]["name"] + "-worker-0"
-    kubeflows = {"training.kubeflow.org/replica-type": "worker", "training.kubeflow.org/replica-index": "0"}
-    assert node_rank({"labels": replica["template"]["metadata"]["labels"] | kubeflows}) == 0
-    assert node_rank({"labels": kubeflows}) == 1, "an older operator's workers follow a Master"
+    assert node_rank({"labels": {"training.kubeflow.org/replica-index": "2"}}) == 2
 
 
 @pytest.mark.parametrize("launcher", ["job", "pytorchjob"])

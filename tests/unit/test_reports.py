@@ -1,6 +1,9 @@
 import asyncio
 import errno
 import json
+import os
+import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -8,8 +11,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.jobs import job
 from trainmaster.api.reasons import Reason
-from trainmaster.api.report import MAX_OUTCOME_BYTES, Outcome, Progress, Report
+from trainmaster.api.report import ASSIGNMENT_VARIABLE, MAX_OUTCOME_BYTES, Assignment, Outcome, Progress, Report
 from trainmaster.controller.polling import fetch_report, polling_session
 from trainmaster_trainer.runtime.failures import name_failure
 from trainmaster_trainer.runtime.redaction import redact
@@ -88,12 +92,19 @@ def test_exceptions_get_names(error, reason):
     assert name_failure(error).reason == reason
 
 
-def test_a_report_is_read_as_far_as_it_is_understood():
-    progress = {"step": 1, "maxSteps": 2, "loss": "high"}
-    body = {"stage": "Judging", "progress": progress, "plan": {"engine": 3}, "warnings": ["w" * 2000] * 2, "new": 1}
-    report = Report.parse(json.dumps(body).encode())
-    assert (report.stage, report.progress, report.plan) == ("Judging", Progress(step=1, max_steps=2), None)
-    assert report.warnings == ["w" * 1500] * 2
+def test_what_is_no_report_or_outcome_of_this_release_is_not_believed():
+    assert Report.parse(json.dumps({"stage": "Judging"}).encode()) is None
+    assert Outcome.parse(json.dumps({"reason": "BadReward", "message": "Why."})) is None
+
+
+@pytest.mark.parametrize("version", [1, 2, 4])
+def test_a_trainer_refuses_the_operator_of_another_release(version, tmp_path):
+    assignment = Assignment(uid="a", attempt=1, spec=job().spec.for_trainer(), volumes={}).to_json()
+    variables = {ASSIGNMENT_VARIABLE: json.dumps(assignment | {"formatVersion": version})}
+    variables["TRAINMASTER_OUTCOME_FILE"] = str(tmp_path / "outcome")
+    done = subprocess.run([sys.executable, "-m", "trainmaster_trainer.supervisor.main"], env=os.environ | variables)
+    outcome = Outcome.parse((tmp_path / "outcome").read_text())
+    assert (done.returncode, outcome.reason, "different releases" in outcome.message) == (1, "InvalidSpec", True)
 
 
 def test_secrets_are_redacted(monkeypatch):

@@ -13,7 +13,7 @@ from tests.cluster.harness.kueue_controller import flavor_matches
 from tests.support.jobs import job, merged
 from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.reasons import Failure
-from trainmaster.api.site import Site, Sites
+from trainmaster.api.site import ClusterDefaults, Sites
 from trainmaster.api.status import Status
 from trainmaster.api.units import amount
 from trainmaster.controller import namespace_reader
@@ -33,7 +33,7 @@ PRODUCT, GKE, KARPENTER = (
 
 
 def rendered(site=None, metadata=None, namespace=None, **changes):
-    place = Namespace(Site.model_validate(site or {}), **(namespace or {}))
+    place = Namespace(ClusterDefaults.model_validate(site or {}), **(namespace or {}))
     parent, cluster = job(**changes), Cluster(namespace=place)
     parent = place.site.with_defaults(
         parent.model_copy(update={"metadata": parent.metadata.model_copy(update=metadata)})

@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.simulation import SHARED, Simulation
 from tests.unit.test_reconciler import at_step
-from trainmaster.api.site import Site
+from trainmaster.api.site import ClusterDefaults
 from trainmaster.controller.kubelet_errors import obstacle_in
 from trainmaster.controller.kueue_reader import workload_of
 from trainmaster.reconcile.model import Cluster, Obstacle, Workload
@@ -61,7 +61,7 @@ def test_a_label_for_which_the_child_was_refused_can_be_corrected():
 
 
 def in_a_queue(launcher="auto", site=None, **namespace):
-    place = Namespace(Site.model_validate(site or {}), **namespace)
+    place = Namespace(ClusterDefaults.model_validate(site or {}), **namespace)
     cluster = Cluster(serves_pytorchjob=True, claims={"data": SHARED, "models": SHARED}, namespace=place)
     sim = Simulation(cluster, runPolicy={"launcher": launcher})
     sim.job.metadata.labels = {} if place.default_queue else {QUEUE: "research"}

@@ -29,6 +29,9 @@ class Lora(Section):
     start: InputLocation | None = Field(
         None, alias="from", description="An adapter to go on training. Its rank, alpha and layers are kept."
     )
+    allow_other_base: bool = Field(
+        False, description="Take that adapter even if it seems to have been trained on another model."
+    )
     merge: bool = Field(
         False,
         description="Also write the whole model, with the adapter added in, to model/. On for a classifier.",

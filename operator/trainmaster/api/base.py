@@ -15,7 +15,7 @@ _MOST_PROBLEMS = 50
 
 
 class Record(BaseModel):
-    """Written by programs. Unknown keys are ignored, so that operator and trainer can differ in version."""
+    """Written by programs. Unknown keys are ignored, since stored records hold more than any one reader needs."""
 
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, allow_inf_nan=False)
 

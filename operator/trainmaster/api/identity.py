@@ -26,7 +26,7 @@ def run_settings(spec: Spec) -> Json:
         stated = spec.prompt_learning.model_dump(by_alias=True, exclude_defaults=True, exclude={"restore_from"})
         entries |= {f"promptLearning.{key}": value for key, value in stated.items()}
     data = spec.data.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"train", "validation"})
-    entries |= {f"data.{key}": value for key, value in data.items()}
+    entries |= {f"data.{key}": value for key, value in data.items() if (key, value) != ("overlong", "truncate")}
     for role, sources in (("train", spec.data.train), ("validation", spec.data.validation)):
         for index, source in enumerate(sources or ()):
             resolved = source.model_copy(update={"format": source.format or spec.data.format})

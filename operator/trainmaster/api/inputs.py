@@ -95,6 +95,12 @@ class DataSource(Section):
     delimiter: str | None = Field(
         None, min_length=1, max_length=1, description="Between a table's cells. Default: told from its header."
     )
+    header: list[Name] | None = Field(
+        None, min_length=1, max_length=1024, description="The names of a table's columns, if it has no header line."
+    )
+    quotes: bool | None = Field(
+        None, description="Whether quotes enclose a table's cells. If false, they are text. Default: true."
+    )
     encoding: Name | None = Field(None, description="Of text files, as Python names it. Default: UTF-8.")
 
     rules = (
@@ -105,7 +111,7 @@ class DataSource(Section):
             f"!has(self.split) || self.source.startsWith('hf://') || !self.source.matches('{_ONE_FILE}')",
             lambda entry: not entry.split or entry.source.startswith("hf://") or not re.search(_ONE_FILE, entry.source),
         ),
-        *map(_files_only, ("file_type", "delimiter", "encoding")),
+        *map(_files_only, ("file_type", "delimiter", "header", "quotes", "encoding")),
     )
 
 
@@ -121,6 +127,9 @@ class Data(Section):
     test_fraction: float | None = Field(
         None, gt=0, lt=1, description="Share of the training data to hold out for one test of the finished model."
     )
+    allow_overlap: bool = Field(
+        False, description="Score held-out rows even if training has them too, as in a test that a model can memorize."
+    )
     mock: bool = Field(False, description="Pre-train on random tokens, to measure speed.")
     format: RowFormat | None = Field(None, description="The shape of a row. Default: told from the columns.")
     chat_template: str | None = Field(
@@ -133,8 +142,17 @@ class Data(Section):
     special_tokens: Literal["text", "control"] = Field(
         "text", description="What a control token is when it is typed inside a message of a chat."
     )
-    overlong: Literal["truncate", "drop", "error"] = Field(
-        "truncate", description="What becomes of a row longer than training.sequenceLength."
+    overlong: Literal["truncate", "drop", "error"] | None = Field(
+        None,
+        description="What becomes of a row longer than training.sequenceLength, or than the model's limit. Default: "
+        "a stated length may cut up to 5% of the targets, and anything more is refused.",
+    )
+    labels: list[Name] | None = Field(
+        None,
+        min_length=2,
+        max_length=10_000,
+        description="A classifier's classes. Where rows have numbers, 0 is the first. Default: those that the file "
+        "declares, else those of the rows.",
     )
 
     rules = (

@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainmaster.api.base import Json, describe_errors
-from trainmaster.api.documents import MAX_DEPTH, InvalidManifest, dump_documents, load_documents
+from trainmaster.api.documents import MAX_DEPTH, InvalidManifest, load_documents
 from trainmaster.api.job import KIND, TrainingJob
 
-__all__ = ["InvalidManifest", "dump_documents", "load_job", "validate_job"]
 MAX_MANIFEST_BYTES = 1_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

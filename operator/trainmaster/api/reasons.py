@@ -14,7 +14,7 @@ class Reason(StrEnum):
 
     retry: Retry
 
-    def __new__(cls, word: str, retry: Retry) -> "Reason":
+    def __new__(cls, word: str, retry: Retry = Retry.COUNTED) -> "Reason":
         member = str.__new__(cls, word)
         member._value_ = word
         member.retry = retry
@@ -62,11 +62,6 @@ class Reason(StrEnum):
     STALLED = "Stalled", Retry.COUNTED
     LOST = "Lost", Retry.COUNTED
     COLLECTIVE_FAILED = "CollectiveFailed", Retry.COUNTED
-
-    @classmethod
-    def named(cls, word: str) -> "Reason":
-        """A reason from a newer release is treated as a crash."""
-        return next((reason for reason in cls if reason == word), cls.CRASHED)
 
     @property
     def is_success(self) -> bool:

@@ -36,7 +36,8 @@ class Training(Section):
         None,
         ge=2,
         le=16_777_216,
-        description="Most tokens in an example. Default: 2048, or the model's limit if lower.",
+        description="Most tokens in an example. Default: enough for the longest row, up to the model's limit; in "
+        "pre-training, 2048.",
     )
     precision: Precision | None = Field(
         None, description="Number format. Default: bf16-mixed on GPUs, fp16-mixed on those without bf16, fp32 on CPU."
@@ -116,11 +117,11 @@ class Generate(Section):
         description="What to score the answers by, each from 0 to 100.",
     )
     max_examples: int = Field(200, ge=1, le=20_000, description="The most held-out rows to answer.")
-    max_new_tokens: int = Field(
-        128,
+    max_new_tokens: int | None = Field(
+        None,
         ge=1,
         le=65_536,
-        description="The most tokens of an answer. Left out, it is raised to 1.5 times the longest expected answer.",
+        description="The most tokens of an answer. Default: 1.5 times the longest expected one, and at least 128.",
     )
 
 

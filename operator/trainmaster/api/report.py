@@ -1,9 +1,8 @@
 """What the operator tells a trainer, and what the trainer tells back. The operator trusts none of the latter."""
 
-import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AwareDatetime, Field, ValidationError
+from pydantic import AwareDatetime, Field, ValidationError, field_validator
 
 from trainmaster.api.base import Json, Record
 from trainmaster.api.reasons import Reason, Retry
@@ -11,7 +10,6 @@ from trainmaster.api.reasons import Reason, Retry
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
 MODEL_CACHE_VARIABLE = "TRAINMASTER_MODEL_CACHE"
 CORES_VARIABLE = "TRAINMASTER_CORES"  # the most that a pod is to keep busy
-OLDER_IMAGE = "This trainer image is older than the operator"  # every release begins its refusal so
 REPORT_PORT = 9464
 LINK_PORT = 9465  # on node 0, for the other nodes' supervisors
 MAX_REPORT_BYTES = 16_384
@@ -29,7 +27,7 @@ CostStage = Literal["starting", "loading", "compiling", "training", "evaluating"
 StageSeconds = Annotated[dict[Word, Annotated[float, Field(ge=0, le=1e12)]], Field(max_length=16)]
 
 
-class Reach(Record):
+class MountedInputs(Record):
     """What a preparation can get at. The model's files always are."""
 
     data: bool = Field(True, description="The data's files.")
@@ -39,13 +37,13 @@ class Reach(Record):
 class Assignment(Record):
     """What one attempt is to do, passed to each pod in an environment variable."""
 
-    format_version: Literal[1, 2] = 1  # 2 with `preparation`, so that a trainer which would ignore that refuses it
+    format_version: Literal[3] = 3  # raise it with each release: a trainer works only for its own release's operator
     uid: str
     attempt: int
     spec: Json
     volumes: dict[str, str]  # claim -> the folder where it is mounted
     last_step: int = 0  # the last that an earlier attempt was seen to finish
-    preparation: Reach | None = None  # set if it is to do only what needs no GPU
+    preparation: MountedInputs | None = None  # set if it is to do only what needs no GPU
 
 
 class MemoryParts(Record):
@@ -70,6 +68,9 @@ class Plan(Record):
     sequence: bool = Field(False, description="Whether sequence parallelism is on.")
     replicate: Count = Field(1, description="Copies of the sharded model.")
     keep_gathered: bool = Field(False, description="Whether weights stay gathered throughout a step.")
+    sequence_length: Count | None = Field(
+        None, description="Tokens in a full-length example. Unless it is stated, 2048 until the data has been read."
+    )
     micro_batch_size: Count = Field(description="Full-length examples per forward pass.")
     precision: Word = Field(description="Number format.")
     activation_checkpointing: Word = Field(description="What is recomputed in the backward pass.")
@@ -146,9 +147,21 @@ class DataCounts(Record):
 NamedScores = Annotated[dict[Word, float], Field(max_length=16)]
 
 
+class Change(Record):
+    rows: Count = Field(description="Held-out rows that it was measured on.")
+    low: float | None = Field(None, description="Lower end of the paired 95% interval of after less before.")
+    high: float | None = Field(None, description="Its upper end. One row gives no interval.")
+
+
 class Scores(Record):
     before: NamedScores | None = Field(None, description="Of the model as it started.")
     after: NamedScores | None = Field(None, description="Of the exported model.")
+    change: Annotated[dict[Word, Change], Field(max_length=16)] | None = Field(
+        None, description="For each score, how much it changed."
+    )
+    verdict: Literal["better", "worse", "unclear"] | None = Field(
+        None, description="Whether the interval of the main score shows a change."
+    )
     summary: ShortText | None = Field(None, description="The main ones in a line.")
 
 
@@ -170,36 +183,15 @@ class TrainerStatus(Record):
 R = TypeVar("R", bound=Record)
 
 
-def _as_far_as_understood(model: type[R], content: str | bytes) -> R | None:
-    """A trainer may be newer than the operator. What does not validate is cut or left out, and the rest is kept."""
+def _parsed(model: type[R], content: str | bytes) -> R | None:
     try:
-        document = json.loads(content)
-    except (ValueError, RecursionError):
+        return model.model_validate_json(content)
+    except ValidationError:
         return None
-    for _ in range(50):
-        try:
-            return model.model_validate(document)
-        except ValidationError as error:
-            problem = error.errors()[0]
-        owner, key, value = None, None, document
-        for part in problem["loc"]:  # it ends early at an object that lacks a field, which then goes as a whole
-            if isinstance(value, list) or (isinstance(value, dict) and part in value):
-                owner, key, value = value, part, value[part]  # type: ignore[index]
-        if owner is None:
-            return None
-        _shorten_or_drop(owner, key, problem.get("ctx", {}).get("max_length"))
-    return None
-
-
-def _shorten_or_drop(owner: Any, key: Any, most: int | None) -> None:
-    if most and isinstance(owner[key], str | list):
-        owner[key] = owner[key][:most]
-    else:
-        del owner[key]
 
 
 class Report(TrainerStatus):
-    stage: Word = "Connecting"  # a Stage, or one of a later release
+    stage: Stage = "Connecting"
     restarts: Count = 0  # of the ranks, within these pods
     last_restart: ShortText | None = None  # why
     rows_read: Count | None = None  # so far, while it prepares data
@@ -208,19 +200,23 @@ class Report(TrainerStatus):
 
     @classmethod
     def parse(cls, body: bytes) -> "Report | None":
-        return _as_far_as_understood(cls, body) if len(body) <= MAX_REPORT_BYTES else None
+        return _parsed(cls, body) if len(body) <= MAX_REPORT_BYTES else None
 
 
 class Outcome(Record):
     """How a pod ended, as its termination message says."""
 
-    format_version: int = 1
     reason: Word
     message: Message
     report: Report | None = None
     node: Count | None = None  # where the fault began, which may be another pod
     signature: Word | None = None  # of an error of the program's own, with its step
     final: bool | None = None  # no retry can help, whatever the reason would mean otherwise
+
+    @field_validator("reason")
+    @classmethod
+    def _known(cls, word: str) -> str:
+        return Reason(word).value
 
     @classmethod
     def of(cls, reason: Reason, message: str) -> "Outcome":
@@ -229,7 +225,7 @@ class Outcome(Record):
 
     @classmethod
     def parse(cls, text: str) -> "Outcome | None":
-        return _as_far_as_understood(cls, text)
+        return _parsed(cls, text)
 
     def as_recurring(self) -> "Outcome":
         message = f"{self.message[:1200]} It happened twice at the same step, so it is not tried again."
@@ -241,16 +237,18 @@ class Outcome(Record):
 
     @property
     def cause(self) -> Reason:
-        return Reason.named(self.reason)
+        return Reason(self.reason)
 
     def encode(self) -> bytes:
-        """JSON that the kubelet will not cut: warnings go first, then the end of the message, then the report."""
+        """JSON that the kubelet will not cut: warnings go first, then the message's end, the plan, and the report."""
         outcome = self.model_copy(deep=True)
         while len(text := outcome.model_dump_json(by_alias=True, exclude_none=True).encode()) > MAX_OUTCOME_BYTES:
             if outcome.report and outcome.report.warnings:
                 outcome.report.warnings = None
             elif len(outcome.message) > 200:
                 outcome.message = outcome.message[:-100]
+            elif outcome.report and outcome.report.plan:  # status has it from an earlier report
+                outcome.report.plan = None
             else:
                 outcome.report = None
         return text

@@ -26,7 +26,7 @@ class SiteCard(Section):
     node_labels: dict[str, str] = Field({}, description="The labels of the nodes that have it.")
 
 
-class Site(Section):
+class ClusterDefaults(Section):
     launcher: Launcher | None = Field(None, description="For jobs whose runPolicy.launcher is auto.")
     queue: Name | None = Field(None, description="Kueue's LocalQueue, for jobs that name none.")
     gpu_label: GpuLabel | None = Field(None, description="The node label that names a card.")
@@ -60,8 +60,8 @@ class Site(Section):
 class Sites(Record):
     """Other keys are ignored, so the chart's values file can be read as it is."""
 
-    jobs: Site = Field(default_factory=Site)
-    namespace_jobs: dict[str, Site] = {}
+    jobs: ClusterDefaults = Field(default_factory=ClusterDefaults)
+    namespace_jobs: dict[str, ClusterDefaults] = {}
 
     @classmethod
     def load(cls, file: Path) -> Self:
@@ -73,7 +73,7 @@ class Sites(Record):
         except ValidationError as error:
             raise InvalidManifest("\n".join(f"{file}: {line}" for line in describe_errors(error))) from error
 
-    def of(self, namespace: str | None) -> Site:
+    def of(self, namespace: str | None) -> ClusterDefaults:
         """Each setting of a namespace replaces the cluster's, but their cards add up."""
         if (own := self.namespace_jobs.get(namespace or "")) is None:
             return self.jobs

@@ -35,6 +35,14 @@ def _needs_validation(field: str, condition: str, is_set: Callable[["Spec"], obj
     )
 
 
+def _drop_former_default(stated: Json, path: tuple[str, ...], default: object) -> None:
+    """Stored digests were made without it, and a job whose digest changes runs again."""
+    for key in path[:-1]:
+        stated = stated.get(key, {})
+    if stated.get(path[-1]) == default:
+        del stated[path[-1]]
+
+
 class Spec(Section):
     task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify"] = Field(
         "sft",
@@ -165,6 +173,8 @@ class Spec(Section):
     def pod_digest(self) -> str:
         """Changes exactly when running pods are out of date. New optional fields leave it as it is."""
         stated = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"preparation"})
+        _drop_former_default(stated, ("data", "overlong"), "truncate")
+        _drop_former_default(stated, ("evaluation", "generate", "maxNewTokens"), 128)
         policy = stated.pop("runPolicy", {})
         stated |= {key: policy[key] for key in POLICY_OF_PODS if key in policy}
         return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]

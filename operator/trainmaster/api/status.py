@@ -7,7 +7,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Json, Record
 from trainmaster.api.placement import Launcher
-from trainmaster.api.report import Plan, Reach, StageSeconds, TrainerStatus
+from trainmaster.api.report import MountedInputs, Plan, StageSeconds, TrainerStatus
 
 Phase = Literal["Pending", "Queued", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
@@ -63,7 +63,7 @@ class Preparation(Attempt):
     after_attempt: int = Field(description="The number of the last attempt before it, or 0.")
     inputs_digest: str = Field(description="Identifies the parts of the spec that its result depends on.")
     settings_digest: str | None = Field(None, description="Identifies spec.preparation, if that is set.")
-    reach: Reach = Field(description="What it can get at without taking a volume away from the GPUs' nodes.")
+    reach: MountedInputs = Field(description="What it can get at without taking a volume away from the GPUs' nodes.")
     plan: Plan | None = Field(None, description="The plan that it made, from the model's config and the data.")
 
     @property

@@ -8,8 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.manifest import InvalidManifest, load_job
+from trainmaster.api.manifest import load_job
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.site import Sites
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.status import Status
 from trainmaster.cli import cluster, compare, plan, run, tools

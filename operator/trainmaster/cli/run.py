@@ -141,7 +141,7 @@ def _run_here(job: TrainingJob, folders: dict[str, str], only_prepare: bool = Fa
     if status.phase == "Suspended":
         fail("Stopped. Run the same command to resume." if interrupted.is_set() else status.message)
     if status.phase == "Failed":
-        fail_with(Failure(Reason.named(status.reason), f"Failed ({status.reason}): {status.message}{_page_of(status)}"))
+        fail_with(Failure(Reason(status.reason), f"Failed ({status.reason}): {status.message}{_page_of(status)}"))
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return status

@@ -7,7 +7,7 @@ from kubernetes.utils import parse_quantity
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
-from trainmaster.api.site import Site
+from trainmaster.api.site import ClusterDefaults
 from trainmaster.api.spec import Spec
 from trainmaster.controller.kueue_reader import read_queue
 from trainmaster.controller.recent import Recent
@@ -21,7 +21,9 @@ _DEFAULT_QUEUE = "default"
 _MOST_CLAIMS = 256  # each costs a request
 
 
-def read_namespace(recent: Recent, name: str, site: Site, specs: list[Spec], queue_name: str | None) -> Namespace:
+def read_namespace(
+    recent: Recent, name: str, site: ClusterDefaults, specs: list[Spec], queue_name: str | None
+) -> Namespace:
     ranges, quotas = (recent(recent.kube.find, resource, name) for resource in (api.LIMIT_RANGES, api.QUOTAS))
     metadata = (recent.get(api.NAMESPACES, None, name) or {}).get("metadata", {})
     claims, volumes = [], [site.model_cache] if site.model_cache else []

@@ -8,8 +8,9 @@ from functools import partial
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
+from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.manifest import InvalidManifest, validate_job
+from trainmaster.api.manifest import validate_job
 from trainmaster.api.reasons import Reason
 from trainmaster.api.site import QUEUE_LABEL, Sites
 from trainmaster.api.status import Status

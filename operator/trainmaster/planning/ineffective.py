@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 from trainmaster.api.base import Section
 from trainmaster.api.spec import Spec
 
+_OF_TABLES = ("delimiter", "header", "quotes")
 _NOT_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".txt", ".md")
 
 
@@ -35,16 +36,18 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
         # A template that is given to a language model is at least exported with it.
         for name in _changed(data, "format_options", "special_tokens", *(["chat_template"] * spec.kind.classifies)):
             yield f"data.{name}", f"task: {spec.task} reads no chats"
+    if data.labels and not spec.kind.classifies:
+        yield "data.labels", f"task: {spec.task} has no classes"
     if data.train and len(data.train) == 1 and data.train[0].weight:
         yield "data.train[0].weight", "there is only one source"
     for role, sources in (("train", data.train), ("validation", data.validation)):
         for number, entry in enumerate(sources or ()):
             field, ending = f"data.{role}[{number}]", f".{entry.file_type}" if entry.file_type else entry.source.lower()
             if (entry.format or data.format) == "tokens":
-                for name in _changed(entry, "columns", "ignore_columns", "file_type", "delimiter", "encoding"):
+                for name in _changed(entry, "columns", "ignore_columns", "file_type", "encoding", *_OF_TABLES):
                     yield f"{field}.{name}", "token files hold no rows"
-            elif entry.delimiter and ending.endswith((*_NOT_TABLES, ".text")):
-                yield f"{field}.delimiter", "the file is no CSV or TSV"
+            elif (names := _changed(entry, *_OF_TABLES)) and ending.endswith((*_NOT_TABLES, ".text")):
+                yield f"{field}.{names[0]}", "the file is no CSV or TSV"
             elif entry.encoding and ending.endswith((".parquet", ".arrow")):
                 yield f"{field}.encoding", "Parquet and Arrow are always UTF-8"
 
@@ -72,6 +75,8 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
             yield "preference.margin", "ipo's margin follows from beta"
     if spec.lora and spec.lora.dropout and not spec.kind.has_dropout:
         yield "lora.dropout", f"task: {spec.task} trains without dropout"
+    if spec.lora and spec.lora.allow_other_base and not spec.lora.start:
+        yield "lora.allowOtherBase", "lora.from is not set"
     if spec.profiling and steps and spec.profiling.start_step > steps:
         yield "profiling", f"it starts at step {spec.profiling.start_step}, and the run ends at step {steps}"
 

@@ -180,6 +180,7 @@ class Planner:
             gpus=resources.ranks if resources.gpu else 0,
             data_parallel=resources.ranks // choice.layout.model_ranks,
             keep_gathered=choice.keep_gathered,
+            sequence_length=self.length,
             micro_batch_size=choice.micro_batch_size,
             precision=self._precision,
             activation_checkpointing=choice.recomputation,

@@ -56,7 +56,7 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
     if last and before.live_attempt and (last.requeues or 0) > (before.live_attempt.requeues or 0):
         found.append(Event(Reason.PREEMPTED.value, "The queue took the job back. It saves, and keeps its place."))
     if last and last.reason and before.live_attempt and not after.finished:
-        fault = Reason.named(last.reason).retry is not Retry.FREE and last.reason != Reason.PREPARED
+        fault = Reason(last.reason).retry is not Retry.FREE and last.reason != Reason.PREPARED
         found.append(Event(last.reason, f"{title} ended: {last.message}", warning=fault))
     elif (before.phase, before.reason) != (after.phase, after.reason) and after.reason not in _ORDINARY_WAITS:
         found.append(

@@ -51,7 +51,7 @@ def retry_time(policy: RunPolicy, status: Status) -> datetime | None:
         return last.finished_at + partial_start.pause(policy, last)
     if not (last and last.finished_at and last.reason) or status.failures < 2:
         return None
-    if Reason.named(last.reason).retry is not Retry.COUNTED:
+    if Reason(last.reason).retry is not Retry.COUNTED:
         return None
     pause = min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2 ** (status.failures - 2))
     return last.finished_at + timedelta(seconds=pause)

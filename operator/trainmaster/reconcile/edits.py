@@ -4,9 +4,10 @@ import contextlib
 import itertools
 
 from trainmaster.api.base import Json
+from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.identity import differences, run_settings
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.manifest import InvalidManifest, validate_job
+from trainmaster.api.manifest import validate_job
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import MAX_MESSAGE_LENGTH
 from trainmaster.api.spec import POLICY_OF_PODS, Spec

@@ -8,7 +8,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Reason
-from trainmaster.api.report import OLDER_IMAGE, Outcome, Plan, Reach
+from trainmaster.api.report import MountedInputs, Outcome, Plan
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
@@ -36,6 +36,7 @@ _INPUTS |= {
         "share_prefixes",
         "seed",
     },
+    "evaluation": {"generate"},
     "checkpoints": {"enabled", "background"},
     "output": {"location", "publish"},
 }
@@ -64,14 +65,16 @@ def prepared_plan(spec: Spec, status: Status) -> Plan | None:
 def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: datetime) -> Preparation | None:
     """`trial` is enough to render the attempt that would train. Notes in status what is left out."""
     mode, attempt, last = job.spec.run_policy.prepare, trial.attempts[-1], status.last_training
-    if is_done(job.spec, status):
+    # An edit of a finished job may leave nothing to train, which only its output can show.
+    is_reopened = last and last.reason == Reason.COMPLETED and status.last_attempt is last
+    if is_done(job.spec, status) and not is_reopened:
         return None
     if last and last.started_at and last.spec_digest == attempt.spec_digest:
         return None  # this very spec has been through a trainer's own checks
     status.not_prepared = None
     if mode == "never" or (mode == "auto" and not (attempt.gpus and cluster.ephemeral_pods)):
         return None
-    reach: Reach | None = Reach()
+    reach: MountedInputs | None = MountedInputs()
     if mode == "auto":
         pod = pod_template(job, trial, TrainerImage(), cluster.namespace)["spec"]
         reach, status.not_prepared = _safe_reach(job.spec, pod, cluster.namespace.access_modes)
@@ -124,7 +127,7 @@ def reason_to_replace(
     return None
 
 
-def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tuple[Reach | None, str | None]:
+def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tuple[MountedInputs | None, str | None]:
     trainer, *others = pod["containers"] + pod.get("initContainers", [])
     tied = tied_to_a_node(pod, modes)
     skipped = "Nothing is checked before the GPUs are taken"
@@ -144,14 +147,14 @@ def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tup
     if why := obstacle([location for location in spec.inputs() if location not in data]):
         return None, f"{skipped}: the model's files are on {why}."
     if why := obstacle(data):
-        return Reach(
+        return MountedInputs(
             data=False, output=False
         ), f"Only the model and its fit are checked before the GPUs are taken: the data is on {why}."
     if why := obstacle([Location.parse(spec.output.location)]):
-        return Reach(
+        return MountedInputs(
             output=False
         ), f"The output is not checked, and rows are tokenized again on the GPUs' nodes: it is on {why}."
-    return Reach(), None
+    return MountedInputs(), None
 
 
 def follow_edit(spec: Spec, status: Status, attempt: Attempt) -> None:
@@ -166,11 +169,8 @@ def follow_edit(spec: Spec, status: Status, attempt: Attempt) -> None:
         attempt.spec_digest = status.accepted_digest or attempt.spec_digest
 
 
-def judged(status: Status, preparation: Preparation, outcome: Outcome) -> Outcome:
+def judged(preparation: Preparation, outcome: Outcome) -> Outcome:
     """Its outcome as the job's. Only training can complete a job."""
-    if outcome.cause is Reason.INVALID_SPEC and outcome.message.startswith(OLDER_IMAGE):
-        status.not_prepared = "Nothing is checked before the GPUs are taken: the job's image is too old to prepare."
-        return Outcome.of(Reason.PREPARED, status.not_prepared)
     if outcome.cause is Reason.HOST_OUT_OF_MEMORY:  # the usual advice is for training pods
         return Outcome.of(outcome.cause, "The preparation pod ran out of memory. Raise preparation.memory.")
     if outcome.cause.is_success:

@@ -93,4 +93,4 @@ def _doing(report: Report | None) -> str:
     if report is None:
         return ""
     rows = f" {report.rows_read:,} rows so far." if report.rows_read and report.stage == "PreparingData" else ""
-    return _STAGES.get(report.stage, "The trainer is at work.") + rows
+    return _STAGES.get(report.stage, "Training.") + rows

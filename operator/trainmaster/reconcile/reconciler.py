@@ -140,7 +140,7 @@ def _follow(job: TrainingJob, status: Status, attempt: Attempt, observed: Observ
         return progress.describe(status, attempt, pods, observed)
 
     if isinstance(attempt, Preparation):
-        outcome = preparation.judged(status, attempt, outcome)
+        outcome = preparation.judged(attempt, outcome)
     errors = {(each.signature, each.spec_digest) for each in status.attempts}
     if outcome.signature and not outcome.final and (outcome.signature, attempt.spec_digest) in errors:
         outcome = outcome.as_recurring()

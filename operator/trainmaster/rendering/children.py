@@ -2,7 +2,7 @@
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
-from trainmaster.api.site import QUEUE_LABEL, Site
+from trainmaster.api.site import QUEUE_LABEL, ClusterDefaults
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.rendering.gangs import join_gang, pod_group
 from trainmaster.rendering.kueue import is_held, place_labels, provisioning_annotations, queue_labels
@@ -11,7 +11,6 @@ from trainmaster.rendering.names import (
     COMPLETION_INDEX,
     CONTAINER,
     GANG_LABEL,
-    NO_MASTER_LABEL,
     REPLICA_INDEX,
     attempt_labels,
     chosen_labels,
@@ -46,7 +45,7 @@ def render_attempt(
     return [*others, service, _indexed_job(own, attempt, template, held)]
 
 
-def _metadata(job: TrainingJob, attempt: Attempt, site: Site) -> Json:
+def _metadata(job: TrainingJob, attempt: Attempt, site: ClusterDefaults) -> Json:
     owner = job.metadata
     labels = chosen_labels(owner.labels, site.labels) | attempt_labels(owner, attempt.key)
     metadata: Json = {"name": attempt.name, "labels": labels}
@@ -70,7 +69,6 @@ def _with_rendezvous(template: Json, first_pod: str, index_field: str) -> Json:
 def _pytorch_job(metadata: Json, attempt: Attempt, template: Json, held: Json) -> Json:
     """Workers alone. With a Master they would give up on it after 200 s, and Kueue could give it another card."""
     template = _with_rendezvous(template, f"{attempt.name}-worker-0", f"metadata.labels['{REPLICA_INDEX}']")
-    template["metadata"]["labels"][NO_MASTER_LABEL] = "true"
     workers = {"replicas": attempt.nodes, "restartPolicy": template["spec"].pop("restartPolicy"), "template": template}
     return {
         "apiVersion": "kubeflow.org/v1",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainmaster.api.base import Json
 from trainmaster.api.placement import Gpu
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.api.site import GPU_RESOURCE, Site, SiteCard
+from trainmaster.api.site import GPU_RESOURCE, ClusterDefaults, SiteCard
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount
 from trainmaster.rendering.merge import merge
@@ -27,11 +27,11 @@ class Devices:
     card: SiteCard | None = None
 
 
-def stated_template(spec: Spec, site: Site) -> Json:
+def stated_template(spec: Spec, site: ClusterDefaults) -> Json:
     return merge(site.pod_template.stated(), spec.pod_template.stated())
 
 
-def device_claims(spec: Spec, site: Site) -> list[tuple[str, str]]:
+def device_claims(spec: Spec, site: ClusterDefaults) -> list[tuple[str, str]]:
     """The kind and name of each DRA claim that the trainer's container uses."""
     pod = stated_template(spec, site).get("spec", {})
     trainer: Json = next((each for each in pod.get("containers", ()) if each["name"] == CONTAINER), {})

@@ -10,8 +10,6 @@ UID_LABEL = f"{GROUP}/job-uid"
 NAME_LABEL = f"{GROUP}/job-name"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 GANG_LABEL = f"{GROUP}/gang-scheduler"
-# Marks the Workers of a PyTorchJob that has no Master. An older operator's come after one, which is node 0.
-NO_MASTER_LABEL = f"{GROUP}/no-master"
 REPLICA_INDEX = "training.kubeflow.org/replica-index"
 CONTAINER = "pytorch"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
@@ -48,10 +46,6 @@ def chosen_labels(labels: dict[str, str], keys: list[str]) -> dict[str, str]:
 
 def node_rank(metadata: Json) -> int:
     """Of a pod of either launcher."""
-    labels = metadata["labels"]
-    index = metadata.get("annotations", {}).get(COMPLETION_INDEX)
-    is_worker = index is None and labels.get("training.kubeflow.org/replica-type") == "worker"
-    index = labels.get(REPLICA_INDEX) if is_worker else index
-    after_master = is_worker and NO_MASTER_LABEL not in labels
+    index = metadata.get("annotations", {}).get(COMPLETION_INDEX) or metadata["labels"].get(REPLICA_INDEX)
     # A pod template may set these to anything.
-    return int(index) + after_master if re.fullmatch(r"[0-9]{1,6}", index or "") else 0
+    return int(index) if re.fullmatch(r"[0-9]{1,6}", index or "") else 0

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from trainmaster.api.site import Site
+from trainmaster.api.site import ClusterDefaults
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Queue:
 
 @dataclass(frozen=True)
 class Namespace:
-    site: Site = field(default_factory=Site)
+    site: ClusterDefaults = field(default_factory=ClusterDefaults)
     bounds: dict[str, Bounds] = field(default_factory=dict)  # by resource
     assigns_uids: bool = False  # OpenShift does, and refuses a pod that names its own
     has_kueue: bool = True  # without it, a queue's label means nothing

@@ -118,7 +118,6 @@ def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> 
     assert last
     preparation = last if isinstance(last, Preparation) else None
     return Assignment(
-        format_version=2 if preparation else 1,
         uid=job.metadata.uid,
         attempt=preparation.after_attempt + 1 if preparation else last.number,
         preparation=preparation.reach if preparation else None,

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-if "trainmaster_trainer.startup.rank" in sys.orig_argv:
+if "trainmaster_trainer.run.rank" in sys.orig_argv:
     from tests.support import hooks
     from trainmaster_trainer.runtime import channel
 

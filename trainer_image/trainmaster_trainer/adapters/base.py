@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from trainmaster_trainer.models.weights import FirstWeights
+from trainmaster_trainer.models.weights import InitialWeights
 
 Tensors = dict[str, torch.Tensor]
 # The name of a model's submodule that turns tokens, virtual ones among them, into its input.
@@ -23,12 +23,12 @@ class Adapter(Protocol):
     quantized: Container[str]  # frozen parameters, by their plain names, that `first_value` gives too
     needs_text_settings: bool  # whether its folder gets the tokenizer and the generation settings
 
-    def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None: ...
+    def check_base(self, weights: InitialWeights, warn: Callable[[str], None]) -> None: ...
 
     def attach(self, model: Any) -> None:
         """Adds trainable parameters to a frozen model on the meta device."""
 
-    def first_value(self, name: str, shape: torch.Size, weights: FirstWeights) -> torch.Tensor: ...
+    def first_value(self, name: str, shape: torch.Size, weights: InitialWeights) -> torch.Tensor: ...
 
     def merged(self, tensors: Tensors) -> Tensors:
         """Turns the tensors of whole layers into the plain model's."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainmaster_trainer.data.balancing import assign_packed, assign_padded
 from trainmaster_trainer.data.batches import MicroBatch, collate, collate_forest
-from trainmaster_trainer.data.examples import Draw, Group, GroupSize
+from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
 from trainmaster_trainer.data.tree_balancing import assign_trees
 from trainmaster_trainer.data.trees import sorted_with_overlaps
 
@@ -49,7 +49,7 @@ class Batching:
     def collate(self, groups: Sequence[Group]) -> MicroBatch:
         return collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
 
-    def rank_batch(self, draws: Sequence[Draw]) -> RankBatch:
+    def rank_batch(self, draws: Sequence[SampleRef]) -> RankBatch:
         sizes = [draw.size() for draw in draws]
         # What must stay in one pass. A chat's sequences need not, and together they might not fit.
         units = [

@@ -55,7 +55,7 @@ class Dataset(Protocol):
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleRef:
     """One group of a dataset, not yet built."""
 
     dataset: Dataset

@@ -1,16 +1,18 @@
 """The shapes that a fine-tuning row can have."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmaster.api.inputs import RowFormat
 from trainmaster_trainer.data.chats.conversations import (
     Conversation,
+    Message,
     as_context,
     as_turns,
     conversation_of,
     read_messages,
 )
+from trainmaster_trainer.data.columns import suggested_mapping
 from trainmaster_trainer.data.examples import IGNORED
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
@@ -27,13 +29,15 @@ SHAPES: list[tuple[RowFormat, tuple[str, ...]]] = [
     ("tokenized", ("input_ids",)),
 ]
 _TOKEN_MARKS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask")
-_OTHER_MEANINGS = {
-    "chosen": "For pairs of answers, set task: preference",
-    "label": "To predict it, set task: classify; to write it, map it in columns",
-    "system": "Only chats and alpaca rows have a place for it",
-    "history": "Only alpaca rows have a place for it; a chat has its earlier turns in messages",
-    "reasoning": "Put it in the answer, or in a chat's turn as reasoning_content",
-}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How all the rows of a source are read."""
+
+    has_template: bool = False
+    as_chats: bool = False  # because some of its rows can only be chats
+    reads_extras: bool = True  # context, reasoning, and a system text beside a plain prompt
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,17 @@ def tell_format(row: Row) -> RowFormat:
         raise row.error(
             "it is a preference pair. Set task: preference, or to train on one side, columns: {completion: chosen}."
         )
+    needed = ("output",) if row.has("instruction") else ("prompt", "completion")
+    mapping = suggested_mapping(row, (*needed, "system"), [name for name in row.values if name != "instruction"])
+    if all(row.has(ours) or f"{ours}: " in mapping for ours in needed):
+        raise row.error(
+            f"its columns ({', '.join(row.values)[:400]}) fit no format. If these are meant, set {mapping}."
+        )
     expected = "; ".join(f"{name} needs {', '.join(columns)}" for name, columns in SHAPES)
-    raise row.error(f"its columns ({', '.join(row.values)[:400]}) fit no format: {expected}. Map others in `columns`.")
+    raise row.error(
+        f"its columns ({', '.join(row.values)[:400]}) fit no format: {expected}. Map others in `columns`."
+        f"{row.header_advice}"
+    )
 
 
 def squad_answers(row: Row) -> tuple[str, ...]:
@@ -88,12 +101,39 @@ def _history(row: Row) -> list[tuple[str, ...]]:
     return [tuple(row.as_text(text, "history") for text in pair) for pair in history]
 
 
-def prompt_of(row: Row, row_format: RowFormat) -> str:
+def _extra(row: Row, column: str, style: Style) -> str:
+    value = row.get(column) if style.reads_extras else None
+    return "\n\n".join(row.as_text(each, column) for each in (value if isinstance(value, list) else [value])).strip()
+
+
+def with_extras(row: Row, prompt: str, style: Style, columns: tuple[str, ...] = ("system", "context")) -> str:
+    """They come before the prompt, unless it holds them already."""
+    extras = (_extra(row, column, style) for column in columns)
+    return "".join(f"{text}\n\n" for text in extras if text not in prompt) + prompt
+
+
+def with_context(row: Row, messages: list[Message], style: Style) -> list[Message]:
+    """In the user's first message."""
+    context, first = _extra(row, "context", style), next((each for each in messages if each.role == "user"), None)
+    if not messages or any(context in each.content for each in messages if not each.is_trained) or not context:
+        return messages
+    if first is None:
+        return [Message("user", context), *messages]
+    return [replace(each, content=f"{context}\n\n{each.content}") if each is first else each for each in messages]
+
+
+def _with_reasoning(row: Row, answer: str, style: Style) -> str:
+    reasoning = _extra(row, "reasoning", style).removeprefix("<think>").removesuffix("</think>").strip()
+    return answer if reasoning in answer else f"<think>\n{reasoning}\n</think>\n\n{answer.lstrip()}"
+
+
+def prompt_of(row: Row, row_format: RowFormat, style: Style) -> str:
     if row_format == "squad":
-        return f"Context: {row.text('context')} Question: {row.text('question')} Answer:"
+        return with_extras(row, f"Context: {row.text('context')} Question: {row.text('question')} Answer:", style)
     if row_format == "alpaca":
         # Stanford Alpaca's wording, which models and tools that name this format expect.
-        given = row.as_text(row.get("input"), "input")
+        given = with_extras(row, own := row.as_text(row.get("input"), "input"), style, ("context",))
+        given = given if own.strip() else given.strip()
         paired = ", paired with an input that provides further context" if given.strip() else ""
         system = row.as_text(row.get("system"), "system").strip()
         history = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in _history(row))
@@ -104,12 +144,23 @@ def prompt_of(row: Row, row_format: RowFormat) -> str:
             + (f"### Input:\n{given}\n\n" if paired else "")
             + "### Response:\n"
         )
-    return "" if row_format == "text" else row.text("prompt")
+    return "" if row_format == "text" else with_extras(row, row.text("prompt"), style)
 
 
-def read_chat(row: Row) -> Conversation:
+def _chat_of(row: Row, messages: list[Message], style: Style) -> Conversation:
+    last = messages[-1] if messages else None
+    if last and last.role == "assistant" and (text := _with_reasoning(row, last.content, style)) != last.content:
+        if not last.reasoning:
+            reasoning = text.partition("<think>\n")[2].partition("\n</think>")[0]
+            messages = [*messages[:-1], replace(last, reasoning=reasoning, inline=text)]
+        elif last.reasoning.strip() not in text:
+            raise row.error("its last turn has other reasoning than its column. Set ignoreColumns: [reasoning].")
+    return conversation_of(row, with_context(row, messages, style), style.reads_extras)
+
+
+def read_chat(row: Row, style: Style) -> Conversation:
     column = next((columns[0] for columns in shapes_of("chat") if row.has(*columns)), "messages")
-    return conversation_of(row, read_messages(row, row.value(column), column))
+    return _chat_of(row, read_messages(row, row.value(column), column), style)
 
 
 def _numbers(row: Row, column: str, count: int | None = None) -> list[int]:
@@ -151,41 +202,46 @@ def is_marked_bad(row: Row, row_format: RowFormat) -> bool:
             f"{names[0]} is {is_zero[0]}, which may mark a bad answer or be a class. For bad answers write false, and "
             f"they are dropped. To train on all rows, set ignoreColumns: [{names[0]}] on this source."
         )
+    if row_format != "text" and re.fullmatch(r"1(\.0+)?", str(row.values[names[0]]).strip()):
+        row.get("label")  # which marks a good answer
     return is_flag and not is_the_answer and row.text("label").strip().lower() == "false"
-
-
-def note_other_meanings(row: Row) -> None:
-    """Of columns that fine-tuning has not read, and that suggest the rows are meant for something else."""
-    for column, advice in _OTHER_MEANINGS.items():
-        names = row.columns.find(tuple(row.values), column)
-        if names and names[0] not in row.columns.used and row.values[names[0]] not in (None, "", [], "[]"):
-            row.note(f"the column {column} is not used. {advice}")
 
 
 def _holds_messages(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def read_row(row: Row, row_format: RowFormat) -> Completion | Conversation | Tokenized | None:
+def _is_a_chat(row: Row, style: Style) -> bool:
+    """Of a row with a prompt and a completion. Only a template has a place for earlier turns and tools."""
+    if isinstance(row.nested("prompt"), list) or _holds_messages(row.get("completion")) or style.as_chats:
+        return True
+    extras = ("system", "history", "tools") if style.has_template and style.reads_extras else ()
+    return any(str(row.get(column) or "").strip() not in ("", "[]") for column in extras)
+
+
+def read_row(row: Row, row_format: RowFormat, style: Style) -> Completion | Conversation | Tokenized | None:
     """None for a row with nothing to learn from."""
     if row_format == "tokenized":
         return _tokenized(row)
     if row_format == "chat":
-        return chat if (chat := read_chat(row)).messages else None
-    if row_format == "prompt-completion" and (
-        isinstance(row.nested("prompt"), list) or _holds_messages(row.get("completion"))
-    ):
-        sides = (
+        return chat if (chat := read_chat(row, style)).messages else None
+    if row_format == "prompt-completion" and _is_a_chat(row, style):
+        prompt, completion = (
             read_messages(row, as_turns(row.nested(name), role), name)
             for name, role in (("prompt", "user"), ("completion", "assistant"))
         )
-        chat = conversation_of(row, as_context(next(sides)) + next(sides))
+        pairs = _history(row) if style.reads_extras else []
+        earlier = [Message(*each) for pair in pairs for each in zip(("user", "assistant"), pair, strict=True)]
+        chat = _chat_of(row, as_context(earlier + prompt) + completion, style)
         return chat if chat.messages else None
     if row_format == "prompt-completion":
         row.refuse_python_text(row.get("completion"), "completion")
-    prompt = prompt_of(row, row_format)
+    prompt_text = prompt_of(row, row_format, style)
+    if row_format == "text":
+        return Completion("", text) if (text := row.text("text")).strip() else None
     if row_format == "squad":
         answer = f" {squad_answers(row)[0]}"
     else:
-        answer = row.text({"alpaca": "output", "text": "text"}.get(row_format, "completion"))
-    return Completion(prompt, answer) if answer.strip() else None
+        answer = row.text("output" if row_format == "alpaca" else "completion")
+    reasoned = _with_reasoning(row, answer, style)
+    return Completion(prompt_text, reasoned) if answer.strip() else None

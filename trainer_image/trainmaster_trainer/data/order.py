@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from trainmaster_trainer.data.examples import Dataset, Draw, Group, GroupSize
+import numpy as np
+
+from trainmaster_trainer.data.examples import Dataset, Group, GroupSize, SampleRef
 from trainmaster_trainer.runtime.seeds import derive_seed
 
 _MASK = (1 << 64) - 1
@@ -44,15 +46,30 @@ class Subset:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def _original(self, index: int) -> int:
+    def original(self, index: int) -> int:
         position = self.start + index
         return position if self.seed is None else permute(position, len(self.dataset), self.seed)
 
     def size(self, index: int, epoch: int) -> GroupSize:
-        return self.dataset.size(self._original(index), epoch)
+        return self.dataset.size(self.original(index), epoch)
 
     def group(self, index: int, epoch: int) -> Group:
-        return self.dataset.group(self._original(index), epoch)
+        return self.dataset.group(self.original(index), epoch)
+
+
+@dataclass(frozen=True)
+class Picked:
+    dataset: Dataset
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return self.dataset.size(int(self.indices[index]), epoch)
+
+    def group(self, index: int, epoch: int) -> Group:
+        return self.dataset.group(int(self.indices[index]), epoch)
 
 
 class Joined:
@@ -63,9 +80,9 @@ class Joined:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _locate(self, index: int, epoch: int) -> Draw:
+    def _locate(self, index: int, epoch: int) -> SampleRef:
         part = bisect.bisect_right(self._starts, index) - 1
-        return Draw(self._datasets[part], index - self._starts[part], epoch)
+        return SampleRef(self._datasets[part], index - self._starts[part], epoch)
 
     def size(self, index: int, epoch: int) -> GroupSize:
         return self._locate(index, epoch).size()
@@ -81,9 +98,9 @@ class Shuffled:
     dataset: Dataset
     seed: int
 
-    def draw(self, position: int) -> Draw:
+    def draw(self, position: int) -> SampleRef:
         epoch, index = divmod(position, len(self.dataset))
-        return Draw(self.dataset, permute(index, len(self.dataset), derive_seed(self.seed, "order", epoch)), epoch)
+        return SampleRef(self.dataset, permute(index, len(self.dataset), derive_seed(self.seed, "order", epoch)), epoch)
 
 
 class Blend:
@@ -99,7 +116,7 @@ class Blend:
         """Of the first `count` draws, none after this many brings a new row."""
         return min(count, self.epoch_size) if len(self._streams) == 1 else count
 
-    def draw(self, position: int) -> Draw:
+    def draw(self, position: int) -> SampleRef:
         # Each stream takes its share of the positions that those before it have left.
         for stream, share in zip(self._streams[:-1], self._shares, strict=False):
             taken = position * share.numerator // share.denominator

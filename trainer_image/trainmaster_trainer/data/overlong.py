@@ -2,22 +2,42 @@
 
 from dataclasses import dataclass
 
+from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
 from trainmaster_trainer.data.tally import Tally
+from trainmaster_trainer.models.description import ModelDescription
 
 TOO_LONG = "the row is longer than training.sequenceLength"
 PROMPT_TOO_LONG = "the prompt fills training.sequenceLength"
 NO_ANSWER = "there is no answer to train on"
+_MOST_LOST = 0.05
+_COUNTED_UP_TO = 1 << 16  # tokens of a row, to know how much of it is lost
+_SETTLE = "set data.overlong: truncate to cut such rows, or data.overlong: drop to leave them out"
 
 
 @dataclass(frozen=True)
 class LengthLimit:
     length: int
-    policy: str
+    policy: str | None
+    is_stated: bool  # or it is the model's own
+
+    @classmethod
+    def of(cls, spec: Spec, model: ModelDescription) -> "LengthLimit":
+        return cls(model.length_limit, spec.data.overlong, spec.training.sequence_length is not None)
+
+    @property
+    def reach(self) -> int:
+        """How far a row must be tokenized."""
+        return max(self.length, _COUNTED_UP_TO) if self.is_stated and not self.policy else self.length
 
     def refuse_if_asked(self, row: Row, length: int) -> None:
-        if length > self.length and self.policy == "error":
+        if length <= self.length:
+            return
+        if not self.is_stated and self.policy in (None, "error"):
+            raise row.error(f"{length} tokens or more, and the model takes {self.length}. Shorten it, or {_SETTLE}.")
+        if self.policy == "error":
             raise row.error(
                 f"{length} tokens or more, and training.sequenceLength is {self.length}. "
                 "Raise it, or set data.overlong to truncate or drop."
@@ -27,6 +47,8 @@ class LengthLimit:
         """What fits and has something to learn, and whether that is less than all. None for a row that is dropped."""
         longest = max((len(each.tokens) for each in group), default=0)
         self.refuse_if_asked(row, longest)
+        lost = sum(sum(each.trained[self.length :]) for each in group)
+        tally.count_length(longest, sum(sum(each.trained) for each in group), lost)
         if longest > self.length and self.policy == "drop":
             tally.drop(row, TOO_LONG)
             return None
@@ -38,3 +60,15 @@ class LengthLimit:
         if not kept:
             tally.drop(row, PROMPT_TOO_LONG if longest > self.length else NO_ANSWER)
         return (kept, longest > self.length) if kept else None
+
+    def check_loss(self, tally: Tally, field: str) -> None:
+        """Of a whole source."""
+        dropped = sum(each.count for reason, each in tally.drops.items() if "fit" in reason or "Length" in reason)
+        share = max(tally.lost_targets / max(1, tally.targets), dropped / max(1, dropped + tally.kept))
+        if not self.policy and share > _MOST_LOST:
+            raise Failure(
+                Reason.BAD_DATA,
+                f"{field}: training.sequenceLength: {self.length} would lose {share:.0%} of what it teaches: "
+                f"{tally.truncated} rows are cut and {dropped} dropped. The longest has {tally.longest} tokens or "
+                f"more. Leave the length out or raise it, or {_SETTLE}.",
+            )

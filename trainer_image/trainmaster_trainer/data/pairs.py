@@ -14,7 +14,7 @@ from trainmaster_trainer.data.chats.conversations import (
     conversation_of,
     read_messages,
 )
-from trainmaster_trainer.data.formats import Completion, prompt_of
+from trainmaster_trainer.data.formats import Completion, Style, prompt_of, with_context, with_extras
 from trainmaster_trainer.data.rows import Row
 
 _SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
@@ -25,7 +25,7 @@ _TRANSCRIPT_TURN = "\n\nAssistant:"
 _UP_TO_A_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
-def read_pair(row: Row) -> list[Completion] | list[Conversation] | None:
+def read_pair(row: Row, style: Style) -> list[Completion] | list[Conversation] | None:
     """The chosen and the rejected answer, after one and the same prompt. None if it or a side is empty."""
     names = next((names for names in _SIDES if row.has(names[0]) or row.has(names[1])), _SIDES[0])
     sides = [row.nested(name) for name in names]
@@ -34,17 +34,20 @@ def read_pair(row: Row) -> list[Completion] | list[Conversation] | None:
         if not isinstance(given := row.nested("input"), dict):
             raise row.error("input must be an object with messages.")
         row, prompt = replace(row, values=row.values | given), given.get("messages")
-    if isinstance(prompt, list) or any(isinstance(side, list | dict) for side in sides) or row.has("system"):
-        return _chats(row, prompt, dict(zip(names, sides, strict=True)))
+    has_messages = isinstance(prompt, list) or any(isinstance(side, list | dict) for side in sides)
+    if has_messages or style.as_chats or (style.has_template and (row.has("system") or row.get("tools"))):
+        return _chats(row, prompt, dict(zip(names, sides, strict=True)), style)
     answers = [row.as_text(side, name) for name, side in zip(names, sides, strict=True)]
     if not all(answer.strip() for answer in answers):
         return None
-    text = prompt_of(row, "alpaca") if prompt is None and row.has("instruction") else row.as_text(prompt, "prompt")
+    is_alpaca = prompt is None and row.has("instruction")
+    text = prompt_of(row, "alpaca", style) if is_alpaca else row.as_text(prompt, "prompt")
     if not (text := text or _shared_prompt(row, answers)):
         _check_unread_columns(row)
         return None
     if all(answer.startswith(text) for answer in answers):
         answers = [answer.removeprefix(text) for answer in answers]
+    text = text if is_alpaca else with_extras(row, text, style)
     return [Completion(text, answer) for answer in answers] if all(each.strip() for each in answers) else None
 
 
@@ -95,7 +98,7 @@ def _missing_from(row: Row, prompt: list[Message], side: list[Message]) -> list[
     return missing
 
 
-def _chats(row: Row, prompt: Any, sides: dict[str, Any]) -> list[Conversation] | None:
+def _chats(row: Row, prompt: Any, sides: dict[str, Any], style: Style) -> list[Conversation] | None:
     chosen, rejected = (read_messages(row, as_turns(side, "assistant"), name) for name, side in sides.items())
     if not (chosen and rejected):
         return None
@@ -116,4 +119,5 @@ def _chats(row: Row, prompt: Any, sides: dict[str, Any]) -> list[Conversation] |
         return None
     if not all(any(message.is_trained for message in side) for side in (chosen, rejected)):
         return None
-    return [conversation_of(row, as_context(context) + side) for side in (chosen, rejected)]
+    context = with_context(row, as_context(context), style)
+    return [conversation_of(row, context + side, style.reads_extras) for side in (chosen, rejected)]

@@ -32,13 +32,27 @@ class TypedNumber(float):
         return number
 
 
+class DeclaredLabel(str):
+    """The name of a class, where a file stores numbers and declares their names."""
+
+    names: tuple[str, ...]
+    number: int
+
+    @classmethod
+    def of(cls, names: tuple[str, ...], number: int) -> "DeclaredLabel":
+        label = cls(names[number] if number >= 0 else "")
+        label.names, label.number = names, number
+        return label
+
+
 class Columns:
     """Finds our columns among a source's."""
 
     def __init__(self, renames: dict[str, str]) -> None:
-        self._renames = {column_key(ours): theirs for ours, theirs in renames.items()}
+        self.mapping, self._renames = renames, {column_key(ours): theirs for ours, theirs in renames.items()}
         self.seen: dict[str, None] = {}
         self.used: set[str] = set()
+        self.in_turns: dict[str, Any] = {}  # what the turns of the present row's chat hold that nothing reads
         self.find = functools.lru_cache(maxsize=1024)(self._find)
 
     def theirs(self, ours: str) -> str:
@@ -83,9 +97,14 @@ class Row:
         if (value := self.get(column)) is None and not self.has(column):
             raise self.error(
                 f"no column {self.columns.theirs(column)}. Its columns are: {', '.join(self.values)[:400]}. "
-                f"If {column} has another name, give it in `columns`."
+                f"If {column} has another name, give it in `columns`.{self.header_advice}"
             )
         return value
+
+    @property
+    def header_advice(self) -> str:
+        is_table = re.search(r"\.[ct]sv(\.\w+)?, line \d+$", self.origin, re.IGNORECASE)
+        return " If the table has no header line, name its columns in `header`." if is_table else ""
 
     def text(self, column: str) -> str:
         return self.as_text(self.value(column), column)
@@ -139,7 +158,8 @@ class Row:
 
 def without_columns(rows: Iterable[Row], ignored: list[str] | None, field: str) -> Iterator[Row]:
     """A name that no row has is refused, since the column that was meant would be read."""
-    keys, found = {column_key(name): name for name in ignored or ()}, set[str]()
+    # A key of a chat's turns, as in messages[].images, is never read, and is named only to say so.
+    keys, found = {column_key(name): name for name in ignored or () if "[]." not in name}, set[str]()
     for row in rows:
         for name in [name for name in row.values if column_key(name) in keys] if keys else ():
             found.add(column_key(name))

@@ -12,13 +12,14 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.files.folders import find_files
 from trainmaster_trainer.data.files.source import FileSource
 from trainmaster_trainer.data.rows import Columns, Row, without_columns
+from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.hub import hub_errors
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
 
 class Source(Protocol):
-    def contents(self) -> dict[str, str]:
+    def contents(self, digests: Digests) -> dict[str, str]:
         """For each part, by name, something that changes when its content does."""
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
@@ -32,8 +33,10 @@ class TokenSource:
     tokens: StoragePath
     index: StoragePath
 
-    def contents(self) -> dict[str, str]:
-        return {file.location: file.digest() for file in (self.tokens, self.index)}
+    def contents(self, digests: Digests) -> dict[str, str]:
+        return dict(
+            zip((self.tokens.location, self.index.location), digests.of([self.tokens, self.index]), strict=True)
+        )
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         raise Failure(
@@ -52,7 +55,7 @@ class HubSource:
     def _name(self) -> str:
         return f"{self.entry.source} ({self.entry.subset + ', ' if self.entry.subset else ''}{self.split})"
 
-    def contents(self) -> dict[str, str]:
+    def contents(self, digests: Digests) -> dict[str, str]:
         return {self._name: self.commit}
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
@@ -71,7 +74,7 @@ class HubSource:
                     Reason.DATA_NOT_FOUND, f"{self.field}: {self._name}: {error} Check split and subset."
                 ) from error
         columns = Columns(self.entry.columns)
-        found = rows_of(table.with_format("arrow").iter(512))
+        found = rows_of(table.with_format("arrow").iter(512), table.features.arrow_schema)
         rows = (Row(values, f"{self._name}, {place}", columns) for place, values in found)
         yield from without_columns(rows, self.entry.ignore_columns, self.field)
 

@@ -1,5 +1,6 @@
 """Tokenized rows in memory-mapped files, written once and shared by all ranks and attempts."""
 
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -7,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from trainmaster_trainer.data.examples import Example, Group, GroupSize, Size
+from trainmaster_trainer.data.examples import REJECTED, Example, Group, GroupSize, Size
 
 # `ends` has the end of each sequence among the tokens, and `groups` the end of each group among the sequences.
 FILES = {"tokens": np.uint32, "trained": np.bool_, "ends": np.int64, "labels": np.int32, "groups": np.int64}
@@ -83,6 +85,14 @@ class StoredExamples:
             span, label = slice(*self._ends[number : number + 2]), int(self._labels[number])
             found.append((self._tokens[span], self._trained[span], None if label == _NO_LABEL else label))
         return found
+
+    def row_keys(self) -> np.ndarray:
+        """Equal for rows with the same prompt and answer. Of a pair, the chosen answer counts."""
+        keys = np.empty(len(self), np.uint64)
+        for index, (first, end) in enumerate(itertools.pairwise(self._groups.tolist())):
+            last = next((each for each in range(end - 1, first, -1) if self._labels[each] != REJECTED), first)
+            keys[index] = xxhash.xxh3_64_intdigest(self._tokens[self._ends[last] : self._ends[last + 1]].data)
+        return keys
 
     def size(self, index: int, epoch: int) -> GroupSize:
         return tuple(

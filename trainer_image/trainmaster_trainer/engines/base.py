@@ -12,7 +12,7 @@ from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.data.batching import Batching, RankBatch
 from trainmaster_trainer.engines.attention import VarlenKernel, varlen_kernel
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.models.weights import FirstWeights
+from trainmaster_trainer.models.weights import InitialWeights
 from trainmaster_trainer.objectives.base import Objective
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.paths import StoragePath
@@ -33,7 +33,7 @@ class EngineInputs:
     world: World
     objective: Objective
     adapter: Adapter | None
-    weights: FirstWeights | None  # None if they all come from the checkpoint
+    weights: InitialWeights | None  # None if they all come from the checkpoint
     checkpoint: StoragePath | None
     warn: Callable[[str], None]
 

@@ -89,6 +89,7 @@ def _with_overrides(config: Any, stored: Json, overrides: Json, field: str) -> J
     """In a multimodal config, a key that only the text model has is the text model's."""
     defaults, merged, text = config.to_dict(), copy.deepcopy(stored), config.get_text_config()
     known = {*stored, *defaults, *(_ROPE_KEYS if "rope_parameters" in defaults else ())}
+    known |= {"output_router_logits"} if any("experts" in key for key in defaults) else set()
     for key, value in overrides.items():
         key = key if key in known else config.attribute_map.get(key, key)
         if "text_config" in defaults and (key not in known or (key == "text_config" and isinstance(value, dict))):

@@ -26,6 +26,8 @@ from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.measuring import measure
 from trainmaster_trainer.models.tokenizer import add_tokens, load_tokenizer
 
+_WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model whose config names none
+
 # transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
 masking_utils.find_packed_sequence_indices = lambda _: None
 
@@ -53,6 +55,11 @@ class ModelDescription:
     origin: Origin = field(default_factory=Origin)
     adds_tokens: bool = False
     new_tokens: tuple[int, ...] = ()  # those of them that the vocabulary lacked
+    length_limit: int = 0  # the most tokens that a row may have: the stated sequence length, or the model's limit
+    cuts_inputs: bool = False  # rows were cut to that limit, so a classifier's tokenizer must cut too
+    has_adapters_head: bool = False  # `lora.from` brings a classifier's head, and the config has its labels
+    balancing_weight: float = 0.0  # of the experts' balancing loss
+    exported_template: Any = None  # the chat template, if it must be changed to prompt as training does
 
     @property
     def text_config(self) -> Any:
@@ -166,6 +173,8 @@ def describe_model(
         origin=origin,
         template_options=spec.data.format_options,
         reads_control_tokens=spec.data.special_tokens == "control",
+        length_limit=spec.training.sequence_length or position_limit(config.get_text_config()),
+        balancing_weight=balancing_weight(config.get_text_config()),
     )
     if spec.model.preset and spec.model.source and model.shape != expected_shape(spec.model):
         raise Failure(
@@ -181,13 +190,23 @@ def describe_model(
     return model
 
 
+def balancing_weight(config: Any) -> float:
+    """As in transformers, the loss is on where the config asks for the routers' logits."""
+    return bool(getattr(config, "output_router_logits", False)) * (getattr(config, "router_aux_loss_coef", None) or 0)
+
+
+def position_limit(config: Any) -> int:
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit - family_of(config).first_position(config) if limit and limit > 0 else _WITHOUT_A_LIMIT
+
+
 def _sequence_length(spec: Spec, config: Any) -> int:
-    limit, stated = getattr(config, "max_position_embeddings", None), spec.training.sequence_length
-    limit = limit and limit - family_of(config).first_position(config)
-    if stated and limit and stated > limit:
+    """Unless it is stated, it is set anew once the rows have been read."""
+    limit, stated = position_limit(config), spec.training.sequence_length
+    if stated and stated > limit != _WITHOUT_A_LIMIT:
         raise Failure(
             Reason.INVALID_SPEC,
             f"spec.training.sequenceLength: the model has {limit} positions, not {stated}. "
             "Lower it, or raise the model's limit in model.config.",
         )
-    return stated or min(DEFAULT_SEQUENCE_LENGTH, limit or DEFAULT_SEQUENCE_LENGTH)
+    return stated or min(DEFAULT_SEQUENCE_LENGTH, limit)

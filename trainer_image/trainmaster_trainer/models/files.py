@@ -4,14 +4,24 @@ import contextlib
 import hashlib
 import json
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import (
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    hf_raise_for_status,
+    snapshot_download,
+)
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers
 
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.hub import hub_errors
 from trainmaster_trainer.storage.layout import without_outputs
 from trainmaster_trainer.storage.locations import locate
@@ -23,7 +33,6 @@ _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 # Never read here, but an export needs them to be loaded, or passed on, as its source is.
 FOR_SERVING = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py", "LICENSE*", "NOTICE*")
 _DESCRIPTION = [*(f"*{suffix}" for suffix in _SMALL_SUFFIXES), *FOR_SERVING]
-_SAMPLE_BYTES = 4 << 20
 _FETCHING_WEIGHTS = threading.Lock()  # one thread fetches them ahead of the one that loads them
 
 
@@ -68,13 +77,14 @@ class ModelFiles:
             return get_hf_file_metadata(hf_hub_url(repository, name, revision=self.revision)).commit_hash
         return Path(hf_hub_download(repository, name, revision=self.revision)).parent.name
 
-    def identity(self) -> str:
-        """Changes when the contents do. Of weights, which can be hundreds of gigabytes, it reads only samples."""
+    def identity(self, digests: Digests) -> str:
+        """Changes when the contents do."""
         if self._repository:
             return f"{self.location}@{self.revision}"
         files = [file for file in self._folder.children() if file.name.endswith((*_SMALL_SUFFIXES, ".safetensors"))]
-        digests = [(file.name, file.digest(_SAMPLE_BYTES)) for file in without_outputs(files, self._folder)]
-        return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
+        files = without_outputs(files, self._folder)
+        named = list(zip((file.name for file in files), digests.of(files, are_weights=True), strict=True))
+        return hashlib.sha256(repr(named).encode()).hexdigest()[:16]
 
     def fetch_description(self) -> Path:
         """A local folder with everything but the weights."""
@@ -100,6 +110,23 @@ class ModelFiles:
                     get_hf_file_metadata(hf_hub_url(self._repository, name, revision=self.revision))
                 except RemoteEntryNotFoundError as error:
                     raise self._lacks(name) from error
+
+    def file_holding(self, is_wanted: Callable[[str], object]) -> str | None:
+        """The file of weights with the first tensor whose name is wanted, or the only one."""
+        if (names := self._weight_names(_SINGLE)) == [_SINGLE]:
+            return names[0]
+        files = json.loads((self.fetch_description() / _INDEX).read_bytes())["weight_map"]
+        return next((file for name, file in files.items() if is_wanted(name)), None)
+
+    def read_range(self, name: str, start: int, count: int) -> bytes:
+        """Of a file of weights, without fetching the rest."""
+        if not self._repository:
+            return self._folder.fs.cat_file((self._folder / name).path, start, start + count)
+        with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
+            url = hf_hub_url(self._repository, name, revision=self.revision)
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+            hf_raise_for_status(answer := get_session().get(url, headers=headers, follow_redirects=True))
+        return answer.content if answer.status_code == 206 else answer.content[start : start + count]
 
     def download_bytes(self) -> int:
         """How much of a pod's disk fetch_weights would fill."""

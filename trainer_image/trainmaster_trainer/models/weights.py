@@ -44,7 +44,7 @@ def _with_new_rows(stored: Stored, count: int, new: tuple[int, ...]) -> torch.Te
     return grown
 
 
-class FirstWeights:
+class InitialWeights:
     """Pretrained if there are files, else random."""
 
     def __init__(self, model: ModelDescription, files: list[Path], seed: int, device: torch.device) -> None:

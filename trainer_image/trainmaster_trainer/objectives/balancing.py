@@ -1,17 +1,20 @@
 """Adds to any objective a mixture of experts' balancing loss, and the experts' loads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 
+from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.examples import GroupSize
 from trainmaster_trainer.models.anatomy import expert_modules
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, as_sums
+
+_USUAL_WEIGHT = 0.001  # as in the configs of Mixtral and Qwen
 
 
 class RoutedOutputs(Protocol):
@@ -19,18 +22,26 @@ class RoutedOutputs(Protocol):
         """For each layer with experts: each token's chosen ones, and if the loss is on, the router's logits."""
 
 
-def balancing_weight(config: Any) -> float:
-    """As in transformers, the loss is on where the config asks for the routers' logits."""
-    return bool(getattr(config, "output_router_logits", False)) * (getattr(config, "router_aux_loss_coef", None) or 0)
+def with_balancing(spec: Spec, model: ModelDescription) -> ModelDescription:
+    """Random routers soon send all tokens to a few experts, so from random weights the loss is on by default."""
+    config, skeleton = model.text_config, model.skeleton()
+    has_experts, stated = bool(expert_modules(skeleton)), spec.model.config | spec.model.config.get("text_config", {})
+    weight = model.balancing_weight
+    if not (spec.model.pretrained or "output_router_logits" in stated):
+        weight = getattr(config, "router_aux_loss_coef", None) or _USUAL_WEIGHT * has_experts
+        weight *= stated.get("router_aux_loss_coef") != 0
+    if weight and not (has_experts and "router_logits" in (skeleton.get_decoder()._can_record_outputs or {})):
+        raise Failure(
+            Reason.UNSUPPORTED_MODEL,
+            "spec.model: its experts need a balancing loss, and transformers does not show this model's routing. "
+            "To train without one, set model.config: {output_router_logits: false}.",
+        )
+    return replace(model, balancing_weight=weight) if weight != model.balancing_weight else model
 
 
-def with_routing(objective: Objective, model: ModelDescription, warn: Callable[[str], None]) -> Objective:
-    experts, weight = list(expert_modules(model.skeleton()).values()), balancing_weight(model.text_config)
-    if weight and not experts:
-        warn("The balancing loss is left out, because this model's experts are not in transformers' common form.")
-    elif experts and not weight and getattr(model.text_config, "router_aux_loss_coef", None):
-        warn("The experts' balancing loss is off, as its config says. model.config.output_router_logits: true adds it.")
-    return Balanced(objective, weight, len(experts), experts[0].num_experts) if experts else objective
+def with_routing(objective: Objective, model: ModelDescription) -> Objective:
+    experts = list(expert_modules(model.skeleton()).values())
+    return Balanced(objective, model.balancing_weight, len(experts), experts[0].num_experts) if experts else objective
 
 
 @dataclass

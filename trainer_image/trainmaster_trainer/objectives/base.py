@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from trainmaster_trainer.data.examples import Draw, Group, GroupSize
+from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
 
 Counts = dict[str, int]  # denominators, such as the step's number of target tokens
 Factors = dict[str, float]  # for each denominator, what to multiply a sum by
@@ -50,7 +50,7 @@ class FrozenModel(Protocol):
 
     def outputs(self, batch: Batch) -> ModelOutputs: ...
 
-    def passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Batch, ModelOutputs]]:
+    def passes(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, ModelOutputs]]:
         """This rank's share of the draws."""
 
 
@@ -60,7 +60,7 @@ class Setup(Protocol):
     def second_model(self) -> FrozenModel:
         """The teacher or the stated reference; without one, the model as it starts. It is loaded at the first call."""
 
-    def once_for_all_rows(self, compute: Callable[[Iterator[list[Draw]]], bytes]) -> bytes:
+    def once_for_all_rows(self, compute: Callable[[Iterator[list[SampleRef]]], bytes]) -> bytes:
         """Calls `compute` on each part of the data that the run will read, and joins the answers of all ranks.
 
         They are kept in the output, and a later launch computes only those that it lacks.

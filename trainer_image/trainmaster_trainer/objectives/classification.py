@@ -22,6 +22,12 @@ class ClassificationLoss(Objective):
         predicted, true = logits.argmax(dim=1)[:, None] == classes, batch.labels[:, None] == classes
         return loss * factors["examples"], as_sums(loss, (predicted & true).sum(0), predicted.sum(0), true.sum(0))
 
+    def sums_of_guessing(self, shares: np.ndarray, labels: list[int]) -> np.ndarray:
+        """As `loss` would give them for a model that knows only how common each class is."""
+        true = np.bincount(labels, minlength=self._classes)
+        guess = np.arange(self._classes) == shares.argmax()
+        return np.concatenate([[-(true * np.log(shares)).sum()], true * guess, len(labels) * guess, true])
+
     def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
         right, predicted, true = np.reshape(sums[1:], (3, -1))
         occurs = predicted + true > 0  # as in scikit-learn, other classes are left out of the mean

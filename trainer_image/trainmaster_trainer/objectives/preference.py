@@ -9,6 +9,8 @@ from trainmaster_trainer.data.examples import CHOSEN, GroupSize
 from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, Setup, as_sums
 from trainmaster_trainer.objectives.reference_scores import ReferenceScores, examples_of, on_device, sum_by
 
+_TIE = 1e-4  # a smaller lead is rounding, and counts as half right
+
 
 class PreferenceLoss(Objective):
     width = 4
@@ -43,7 +45,7 @@ class PreferenceLoss(Objective):
             preference = -F.logsigmoid(lead - self._margin).sum()
         sft = -log_probs[:, CHOSEN].sum()
         loss = preference * factors["pairs"] + sft * (self._settings.sft_weight * factors["chosen"])
-        return loss.float(), as_sums(preference, sft, (lead > 0).sum(), lead.sum())
+        return loss.float(), as_sums(preference, sft, (lead.abs().gt(_TIE) * lead.sign() + 1).sum() / 2, lead.sum())
 
     def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
         preference, accuracy, margin = (sums[index] / counts["pairs"] for index in (0, 2, 3))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from trainmaster_trainer.data.examples import Draw, Example
+from trainmaster_trainer.data.examples import Example, SampleRef
 from trainmaster_trainer.objectives.base import Batch, Setup
 
 _RECORD = np.dtype([("key", "<u8"), ("score", "<f8")])
@@ -38,13 +38,13 @@ class ReferenceScores:
     def __init__(self, setup: Setup) -> None:
         seen: set[int] = set()
 
-        def is_new(draw: Draw) -> bool:
+        def is_new(draw: SampleRef) -> bool:
             keys = set(map(_key, draw.group()))
             new = keys - seen
             seen.update(new)
             return bool(new)
 
-        def compute(batches: Iterator[list[Draw]]) -> bytes:
+        def compute(batches: Iterator[list[SampleRef]]) -> bytes:
             keys, scores = list[int](), []
             for draws in filter(None, (list(filter(is_new, draws)) for draws in batches)):
                 for batch, outputs in setup.second_model().passes(draws):

@@ -10,17 +10,22 @@ from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, re
 from trainmaster_trainer.storage.paths import StoragePath
 
 # All that tasks write there. Nothing else is ever deleted.
-_FILES = rf"tokens|trained|ends|labels|groups|names|scores|answers|formats|text\.(bin|idx)|{MARKER_FILES}"
+_FILES = rf"tokens|trained|ends|labels|groups|names|declared|scores|answers|formats|rows|text\.(bin|idx)|{MARKER_FILES}"
 
 
 def _checksums(folder: StoragePath, names: list[str]) -> dict[str, int]:
     return {name: (folder / name).checksum() for name in names}
 
 
+def _stamps(folder: StoragePath, names: list[str]) -> Json:
+    return {name: (folder / name).stamp() for name in names}
+
+
 def _is_intact(folder: StoragePath, record: Json) -> bool:
-    return _checksums(StoragePath(str(folder.fetch()), folder.location), list(record["files"])) == record.get(
-        "checksums"
-    )
+    names = list(record["files"])
+    if _stamps(folder, names) == record.get("stamps"):
+        return True
+    return _checksums(StoragePath(str(folder.fetch()), folder.location), names) == record.get("checksums")
 
 
 def find_cached(output: OutputFolder, key: str) -> tuple[StoragePath, Json] | None:
@@ -45,5 +50,5 @@ def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tup
     result = build(folder.staging())
     checksums = _checksums(folder.staged(), list(folder.staged().sizes()))
     folder.publish()
-    commit(folder, {"result": result, "checksums": checksums})
+    commit(folder, {"result": result, "checksums": checksums, "stamps": _stamps(folder, list(checksums))})
     return folder, result

@@ -13,6 +13,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Checkpoint, Progress, SavedCheckpoints
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.output.record import RunRecord, run_in
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import CHECKPOINT
 from trainmaster_trainer.storage.markers import MARKER, MARKER_FILES, commit, read_commit
@@ -23,7 +24,7 @@ from trainmaster_trainer.storage.unpickling import has_plain_metadata
 _FILES = rf"__\d+_\d+\.distcp|\.metadata(\.tmp|\.bck)?|common\.pt|metadata\.json|{MARKER_FILES}"
 
 
-class LoopState(Record):
+class TrainerState(Record):
     """All that the loop must remember. The examples and the dropout of a step follow from its number."""
 
     step: int = 0
@@ -55,9 +56,9 @@ class LoopState(Record):
 @dataclass(frozen=True)
 class Saved:
     folder: StoragePath
-    state: LoopState
+    state: TrainerState
     checksums: dict[str, int] = field(default_factory=dict, compare=False)
-    run: Json | None = field(default=None, compare=False)  # run.json as it was then
+    run: RunRecord | None = field(default=None, compare=False)  # run.json as it was then
 
     def reported(self) -> Checkpoint:
         return Checkpoint(
@@ -71,10 +72,10 @@ class Saved:
 def _read(folder: StoragePath) -> Saved | None:
     if record := read_commit(folder):
         with contextlib.suppress(ValidationError):
-            state, checksums = LoopState.model_validate(record), record.get("checksums", {})
+            state, checksums = TrainerState.model_validate(record), record.get("checksums", {})
             is_complete = isinstance(checksums, dict) and checksums.keys() <= record["files"].keys()
             if is_complete and folder.name.startswith(f"step-{state.step:08d}-"):
-                return Saved(folder, state, checksums, record.get("run"))
+                return Saved(folder, state, checksums, run_in(record))
     return None
 
 
@@ -115,11 +116,19 @@ class CheckpointStore:
         matches = self._world.on_every_rank(lambda: all((saved.folder / name).checksum() == crc for name, crc in own))
         return all(matches) and self._world.on_leader(lambda: has_plain_metadata(saved.folder))
 
-    def newest_intact(self, warn: Callable[[str], None]) -> Saved | None:
-        while self._kept and not self.is_intact(self._kept[-1]):
-            self._damaged.append(self._kept.pop().folder)
+    @property
+    def kept(self) -> list[Saved]:
+        """Oldest first."""
+        return list(self._kept)
+
+    def pass_over(self, saved: Saved) -> None:
+        self._kept.remove(saved)
+        self._damaged.append(saved.folder)
+
+    def go_on_from(self, saved: Saved | None, warn: Callable[[str], None]) -> None:
+        """Later ones go at the next commit."""
         names = ", ".join(folder.name for folder in self._damaged[:5])
-        if names and not self._kept:
+        if names and not saved:
             raise Failure(
                 Reason.CHECKPOINT_CORRUPT,
                 f"Every checkpoint in {self._root.location} is damaged ({names}). "
@@ -127,16 +136,7 @@ class CheckpointStore:
             )
         if names:
             warn(f"Damaged checkpoints are passed over: {names}. Check the storage of {self._root.location}.")
-        return self.latest
-
-    def step_back(self) -> Saved | None:
-        """The checkpoint of the step before the latest, if there is one. The latest goes at the next commit."""
-        if len(self._kept) < 2 or self._kept[-2].state.step != self._kept[-1].state.step - 1:
-            return None
-        if not self.is_intact(self._kept[-2]):
-            return None
-        self._kept.pop()
-        return self.latest
+        self._kept = self._kept[: self._kept.index(saved) + 1] if saved else []
 
     def _best(self, candidates: list[Saved]) -> list[Saved]:
         validated = [saved for saved in candidates if saved.state.own_validation_loss is not None]
@@ -158,7 +158,7 @@ class CheckpointStore:
         latest, best = self.latest, self.best
         return SavedCheckpoints(latest=latest.reported(), best=best.reported() if best else None) if latest else None
 
-    def is_among_best(self, state: LoopState) -> bool:
+    def is_among_best(self, state: TrainerState) -> bool:
         candidate = Saved(self._root, state)
         return candidate in self._best([*self._kept, candidate])
 
@@ -179,7 +179,11 @@ class CheckpointStore:
         self._output.check_lock()
         names = [name for name in saved.folder.sizes() if re.fullmatch(_FILES, name)]
         small = {name: (saved.folder / name).checksum() for name in names if name not in saved.checksums}
-        commit(saved.folder, saved.state.to_json() | {"checksums": saved.checksums | small, "run": saved.run}, names)
+        commit(
+            saved.folder,
+            saved.state.to_json() | {"checksums": saved.checksums | small, "run": saved.run and saved.run.to_json()},
+            names,
+        )
         return [folder for folder in folders if folder not in {each.folder for each in kept}]
 
     def remove(self, folders: list[StoragePath]) -> None:

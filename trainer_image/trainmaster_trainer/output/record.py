@@ -3,21 +3,78 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from trainmaster.api.base import Json
+from pydantic import ValidationError
+
+from trainmaster.api.base import Json, Record
 from trainmaster.api.identity import differences
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.output.migrations import migrated
 from trainmaster_trainer.storage.layout import CHECKPOINT, EXPORTS, NEXT_EXPORT, has_had_a_writer
-from trainmaster_trainer.storage.markers import MARKER, read_marker, read_versioned, write_versioned
+from trainmaster_trainer.storage.markers import FORMAT_VERSION, MARKER, read_marker, read_versioned
 from trainmaster_trainer.storage.paths import StoragePath
 
-# What an entry of `history` holds besides its first step. The last entry's are repeated at the top.
-_SETTINGS = ("spec", "plan", "maxSteps", "schedule", "libraries")
-_OF_A_RESULT = ("result", "progress", "warnings")
 _NEW_FOLDER = "give output.location a new folder. Nothing was touched."
+
+
+class Settings(Record):
+    """What steps are trained with."""
+
+    spec: Json = {}
+    plan: Json = {}
+    max_steps: int | None = None
+    schedule: Json | None = None
+    libraries: Json | None = None
+
+    def settings(self) -> Json:
+        return {name: getattr(self, name) for name in Settings.model_fields}
+
+
+class HistoryEntry(Settings):
+    first_step: int
+
+
+class RunRecord(Settings):
+    """Its own settings are those of the last entry of its history."""
+
+    fingerprint: Json
+    history: list[HistoryEntry] = []
+    id: str | None = None
+    began_in_format: int = FORMAT_VERSION
+    reading: int  # the version of the rules by which its rows became tokens
+    pins: dict[str, str] = {}  # hub branch -> the commit that it had when the run began
+    digests: dict[str, str] | None = None  # of whole files, where the fingerprint has only samples of them
+    data: Json | None = None
+    formats: list[str] = []
+    job: str = ""  # the UID of the TrainingJob that lost_steps belongs to
+    lost_steps: int = 0
+    # A spec and a card, and what has failed under them, which later launches do not try again.
+    planned_for: str | None = None
+    steps_down: int | None = None
+    compile_failure: str | None = None
+    needs_source: bool | None = None  # a checkpoint lacks weights that the export needs
+    evaluation: Json | None = None
+    published: Json | None = None
+    result: Json | None = None
+    progress: Json | None = None
+    warnings: list[str] | None = None
+    writer: int | None = None  # only in a marker's copy
+
+    def history_up_to(self, step: int) -> list[HistoryEntry]:
+        return [entry for entry in self.history if entry.first_step <= step]
+
+
+def _parsed(record: Json, version: int) -> RunRecord | None:
+    try:
+        return RunRecord.model_validate(migrated(record, version))
+    except ValidationError:
+        return None
+
+
+def run_in(marker: Json) -> RunRecord | None:
+    """The copy in the marker of a checkpoint or an export. Format version 1 has none."""
+    return _parsed(marker["run"], marker.get("formatVersion", FORMAT_VERSION)) if marker.get("run") else None
 
 
 def _result_folders(root: StoragePath) -> Iterator[StoragePath]:
@@ -29,37 +86,32 @@ def has_results(root: StoragePath) -> bool:
     return any((folder / MARKER).exists() for folder in _result_folders(root))
 
 
-def _stored(root: StoragePath) -> Json | None:
+def markers_of(root: StoragePath) -> list[Json]:
+    """Of all checkpoints and exports."""
+    return list(filter(None, map(read_marker, _result_folders(root))))
+
+
+def stored_run(root: StoragePath) -> RunRecord | None:
     record = read_versioned(root / "run.json")
-    return record if record and isinstance(record.get("fingerprint"), dict) else None
+    return _parsed(record, record["formatVersion"]) if record else None
 
 
-def find_run(root: StoragePath) -> Json:
-    """run.json, or if that is lost, the newest copy that a checkpoint or an export holds. Empty if there is none."""
-    if record := _stored(root):
-        return _with_history(record)
-    copies = [marker["run"] for folder in _result_folders(root) if "run" in (marker := read_marker(folder) or {})]
-    return max(copies, key=lambda copy: copy["writer"], default={})
+def find_run(root: StoragePath) -> RunRecord | None:
+    """run.json, or if that is lost, the newest copy that a checkpoint or an export holds."""
+    if stored := stored_run(root):
+        return stored
+    return max(filter(None, map(run_in, markers_of(root))), key=lambda copy: copy.writer or 0, default=None)
 
 
-def _with_history(record: Json) -> Json:
-    """The first release kept only its last launch's settings."""
-    return {"history": [{"firstStep": 1} | {key: record[key] for key in _SETTINGS if key in record}]} | record
-
-
-def history_up_to(record: Json, step: int) -> list[Json]:
-    return [entry for entry in record.get("history", ()) if entry["firstStep"] <= step]
-
-
-def run_id(root: StoragePath, earlier: Json, fingerprint: Json, job: str) -> str:
+def run_id(root: StoragePath, earlier: RunRecord | None, fingerprint: Json, job: str) -> str:
     """Drawn when a run begins. A job that failed before it had trained leaves its id to no other."""
-    if earlier.get("fingerprint") != fingerprint or not (earlier["history"] or earlier.get("job") == job):
+    if not (earlier and earlier.fingerprint == fingerprint and (earlier.history or earlier.job == job)):
         return secrets.token_hex(8)
     # Records without an id are known to their trackers by this one.
-    return earlier.get("id") or hashlib.sha256(json.dumps([root.location, fingerprint]).encode()).hexdigest()[:16]
+    return earlier.id or hashlib.sha256(json.dumps([root.location, fingerprint]).encode()).hexdigest()[:16]
 
 
-def check_same_run(root: StoragePath, earlier: Json, fingerprint: Json) -> None:
+def check_same_run(root: StoragePath, earlier: RunRecord | None, fingerprint: Json) -> None:
     """A folder without results can be taken over: an earlier job may have failed on a typing mistake."""
     if not earlier:
         if taken := next(_not_provably_ours(root), None):
@@ -67,11 +119,14 @@ def check_same_run(root: StoragePath, earlier: Json, fingerprint: Json) -> None:
                 Reason.OUTPUT_CONFLICT,
                 f"{taken.location} exists, but no run.json says that it is Trainmaster's. Move it, or {_NEW_FOLDER}",
             )
-    elif (changed := differences(earlier["fingerprint"], fingerprint)) and has_results(root):
-        raise Failure(
-            Reason.OUTPUT_CONFLICT,
-            f"{root.location} holds a different run: {changed}. Undo the change, or {_NEW_FOLDER}",
-        )
+    elif (changed := differences(earlier.fingerprint, fingerprint)) and has_results(root):
+        raise different_run(root, changed)
+
+
+def different_run(root: StoragePath, changed: str) -> Failure:
+    return Failure(
+        Reason.OUTPUT_CONFLICT, f"{root.location} holds a different run: {changed}. Undo the change, or {_NEW_FOLDER}"
+    )
 
 
 def _not_provably_ours(root: StoragePath) -> Iterator[StoragePath]:
@@ -79,61 +134,3 @@ def _not_provably_ours(root: StoragePath) -> Iterator[StoragePath]:
     if not has_had_a_writer(root):
         yield from (root / name for name in (*EXPORTS, "checkpoints") if (root / name).children())
         yield from (root / name for name in ("run.json", "metrics.jsonl", "compiled.bin") if (root / name).exists())
-
-
-@dataclass
-class RunRecord:
-    """Alike on all ranks. Only rank 0 calls `write`."""
-
-    output: OutputFolder
-    content: Json
-    launch: Json  # what this launch would record, once it has trained a step
-    warn: Callable[[str], None]
-
-    @classmethod
-    def of(cls, output: OutputFolder, earlier: Json, launch: Json, warn: Callable[[str], None]) -> "RunRecord":
-        is_same_run = earlier.get("history") and earlier["fingerprint"] == launch["fingerprint"]
-        return cls(output, dict(earlier) if is_same_run else launch | {"history": []}, launch, warn)
-
-    def vouches_for(self, marker: Json) -> bool:
-        """Whether an export's steps are still the run's, and have not been trained again in another way."""
-        step = marker["step"]
-        return history_up_to(marker.get("run", self.content), step) == history_up_to(self.content, step)
-
-    def rewind(self, step: int, copy: Json | None = None) -> None:
-        """Forgets what came after this step. `copy`: the record as that step's checkpoint holds it."""
-        history = history_up_to(copy or self.content, step)
-        settings = {key: value for entry in history[-1:] for key, value in entry.items() if key != "firstStep"}
-        self.content = self.content | settings | {"history": history}
-
-    def note_training(self, step: int) -> None:
-        history, settings = self.content["history"], {key: self.launch[key] for key in _SETTINGS}
-        if not history or history[-1] | {"firstStep": 0} != settings | {"firstStep": 0}:
-            history = [*history, {"firstStep": step} | settings]
-        self.content = self.launch | {"history": history}
-
-    def unused_settings(self) -> str:
-        """Where this launch's spec differs from the one that trained last, in what would change the weights."""
-
-        def flat(record: Json) -> Json:
-            sections = {name: record["spec"].get(name, {}) for name in ("optimizer", "training")}
-            return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-
-        return differences(flat(self.content), flat(self.launch))
-
-    def copy(self) -> Json:
-        """For a marker."""
-        return {key: value for key, value in self.content.items() if key not in _OF_A_RESULT} | {
-            "writer": self.output.writer
-        }
-
-    def write(self, **more: object) -> None:
-        self.content = {key: value for key, value in (self.content | more).items() if key != "writer"}
-        file, stored = self.output.root / "run.json", _stored(self.output.root)
-        if stored and {"formatVersion": stored["formatVersion"]} | self.content == _with_history(stored):
-            return
-        self.output.check_lock()
-        if stored is None and file.exists():
-            file.move_to(kept := self.output.name_beside(file, "damaged"))
-            self.warn(f"{file.location} was damaged, and has been rebuilt. What it held is in {kept.name}.")
-        write_versioned(file, self.content)

@@ -37,7 +37,11 @@ def unchanged_files(folder: StoragePath, marker: Json) -> list[str]:
     """Those of the marker's that are still as they were written."""
     sizes, digests = folder.sizes(), marker.get("digests", {})
     same_size = (name for name, size in marker.get("files", {}).items() if sizes.get(name) == size)
-    return [name for name in same_size if name not in digests or (folder / name).digest(_SAMPLE_BYTES) == digests[name]]
+    return [
+        name
+        for name in same_size
+        if name not in digests or (folder / name).sampled_digest(_SAMPLE_BYTES) == digests[name]
+    ]
 
 
 def read_export(folder: StoragePath) -> Json | None:
@@ -54,7 +58,7 @@ def replacing(output: OutputFolder, name: str, record: Json, world: World, warn:
 
     def finish() -> None:
         staged.publish()
-        digests = {file: (staged / file).digest(_SAMPLE_BYTES) for file in staged.sizes()}
+        digests = {file: (staged / file).sampled_digest(_SAMPLE_BYTES) for file in staged.sizes()}
         output.check_lock()
         commit(staged, record | {"digests": digests, "replaces": unchanged_files(target, read_marker(target) or {})})
         _switch(output, staged, target, warn)
@@ -69,7 +73,7 @@ def replacing(output: OutputFolder, name: str, record: Json, world: World, warn:
         raise
 
 
-def finish_switches(output: OutputFolder, warn: Warn) -> None:
+def recover_renames(output: OutputFolder, warn: Warn) -> None:
     named = [(match, folder) for folder in output.root.children() if (match := NEXT_EXPORT.fullmatch(folder.name))]
     for match, staged in sorted(named, key=lambda item: int(item[0][2])):
         output.check_lock()
@@ -84,7 +88,7 @@ def _switch(output: OutputFolder, staged: StoragePath, target: StoragePath, warn
         waiting = marker["files"].keys() & staged.sizes().keys()
         for name in sorted(waiting, key=lambda name: (name in _LOADED_FIRST, name)):
             file = target / name
-            if name in present and name not in ours and file.digest(_SAMPLE_BYTES) != marker["digests"][name]:
+            if name in present and name not in ours and file.sampled_digest(_SAMPLE_BYTES) != marker["digests"][name]:
                 file = _beside_the_users(output, file, warn)
             (staged / name).move_to(file)
         for name in present.keys() - marker["files"].keys():

@@ -11,11 +11,11 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter, Tensors
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState
+from trainmaster_trainer.output.checkpoints import CheckpointStore, TrainerState
 from trainmaster_trainer.output.export import write_model
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.metric_lines import validation_losses
-from trainmaster_trainer.output.record import RunRecord
+from trainmaster_trainer.output.recorder import Recorder
 from trainmaster_trainer.output.replacing import read_export, replacing, retire
 from trainmaster_trainer.output.source_files import write_text_settings
 from trainmaster_trainer.runtime.channel import Reporter
@@ -32,7 +32,7 @@ class Results:
     model: ModelDescription
     adapter: Adapter | None
     output: OutputFolder
-    record: RunRecord
+    recorder: Recorder
     checkpoints: CheckpointStore
     world: World
     reporter: Reporter
@@ -50,17 +50,17 @@ class Results:
     def exported_step(self) -> int:
         return max((marker["step"] for marker in self._markers().values()), default=0)
 
-    def find(self) -> tuple[LoopState, Json] | None:
+    def find(self) -> tuple[TrainerState, Json] | None:
         """The state at which all that this spec asks for was written, if it was, and its marker."""
         found = self._markers()
         markers = [found[name] for name in self.folders if name in found]
         fitting = [
-            each for each in markers if each["export"] == self.spec.output.export and self.record.vouches_for(each)
+            each for each in markers if each["export"] == self.spec.output.export and self.recorder.vouches_for(each)
         ]
         if len(fitting) < len(self.folders):
             return None
         oldest = min(fitting, key=lambda marker: marker["step"])
-        return LoopState.model_validate(oldest), oldest
+        return TrainerState.model_validate(oldest), oldest
 
     def missing_files(self) -> list[str]:
         def look(name: str) -> list[str]:
@@ -69,7 +69,7 @@ class Results:
 
         return self.world.on_leader(lambda: sorted(file for name in self.folders for file in look(name)))
 
-    def choose_weights(self, engine: Engine, state: LoopState) -> int:
+    def choose_weights(self, engine: Engine, state: TrainerState) -> int:
         """Puts the weights to export into the engine, and returns their step."""
         if self.spec.output.export != "best":
             return state.step
@@ -81,9 +81,10 @@ class Results:
             and (lowest := min(losses, key=losses.__getitem__)) != step
             and losses[lowest] < losses.get(step, math.inf)
         ):
-            self.reporter.warn(
-                f"output.export: the lowest validation loss was at step {lowest}, whose checkpoint was not kept. "
-                f"The model is of step {step}, the best that is left."
+            raise Failure(
+                Reason.OUTPUT_CONFLICT,
+                f"spec.output.export: the lowest validation loss was at step {lowest}, whose checkpoint was not kept. "
+                "Set output.export: last, or train again in a new folder.",
             )
         if best is None or step == state.step:
             return step
@@ -96,13 +97,17 @@ class Results:
         engine.load(best.folder)
         return step
 
-    def write(self, engine: Engine, state: LoopState, weights_step: int) -> Json:
+    def write(self, engine: Engine, state: TrainerState, weights_step: int) -> Json:
         """Returns what the markers say."""
         marker = state.to_json() | {"export": self.spec.output.export, "weightsStep": weights_step}
         trained, earlier = engine.adapter_weights() if self.adapter else {}, self._markers()
         for name in self.folders:
             with replacing(
-                self.output, name, marker | {"run": self.record.copy()}, self.world, self.reporter.warn
+                self.output,
+                name,
+                marker | {"run": self.recorder.for_a_marker().to_json()},
+                self.world,
+                self.reporter.warn,
             ) as folder:
                 if name == "model" and self.spec.writes_whole_model:
                     dtype, tag = COMPUTE_DTYPES[self.plan.precision], f"-w{self.output.writer}" * (name in earlier)
@@ -117,20 +122,17 @@ class Results:
         if self.adapter.needs_text_settings:
             write_text_settings(folder.staging(), self.model)
 
-    def completed(self, state: LoopState, marker: Json) -> Outcome:
+    def completed(self, state: TrainerState, marker: Json) -> Outcome:
         for name, other in self._markers().items():
-            is_stale = other["weightsStep"] != marker["weightsStep"] or not self.record.vouches_for(other)
+            is_stale = other["weightsStep"] != marker["weightsStep"] or not self.recorder.vouches_for(other)
             if is_stale and name not in self.folders:
                 self.world.on_leader(partial(retire, self.output, name, other, self.reporter.warn))
-        if unused := self.record.unused_settings():
-            self.reporter.warn(
-                f"The run had reached step {state.step}, so nothing was trained with this edit: {unused}."
-            )
         folder, progress = self.output.root / self.folders[-1], self.reporter.report.progress
-        facts: Json = {"result": state.to_json() | {key: marker[key] for key in ("export", "weightsStep")}}
+        record = self.recorder.record
+        record.result = state.to_json() | {key: marker[key] for key in ("export", "weightsStep")}
         if progress and progress.step_seconds is not None:  # this launch has trained
-            facts |= {"progress": progress.to_json(), "warnings": self.reporter.report.warnings or []}
-        self.world.on_leader(lambda: self.record.write(**facts))
+            record.progress, record.warnings = progress.to_json(), self.reporter.report.warnings or []
+        self.world.on_leader(self.recorder.write)
         self.reporter.report.model = folder.location
         early = f"Stopped early, after step {state.step}. " if progress and state.step < progress.max_steps else ""
         return Outcome.of(Reason.COMPLETED, f"{early}The {folder.name} is in {folder.location}.")

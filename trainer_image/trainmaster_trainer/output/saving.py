@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from trainmaster_trainer.engines.base import Engine, PendingSave
-from trainmaster_trainer.output.checkpoints import CheckpointStore, LoopState, Saved, discard
-from trainmaster_trainer.output.record import RunRecord
+from trainmaster_trainer.output.checkpoints import CheckpointStore, Saved, TrainerState, discard
+from trainmaster_trainer.output.recorder import Recorder
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.failures import name_failure
@@ -20,7 +20,7 @@ from trainmaster_trainer.storage.paths import StoragePath
 
 @dataclass
 class _InFlight:
-    state: LoopState
+    state: TrainerState
     pending: PendingSave
     copied: Future[None]
     written: Future[dict[str, int]]
@@ -31,14 +31,14 @@ class Saver:
     def __init__(
         self,
         store: CheckpointStore,
-        record: RunRecord,
+        recorder: Recorder,
         engine: Engine,
         background: bool,
         world: World,
         reporter: Reporter,
     ) -> None:
         self._store, self._engine, self._world, self._reporter = store, engine, world, reporter
-        self._record, self._background = record, background
+        self._recorder, self._background = recorder, background
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save", initializer=world.use_own_device)
         self._folder: StoragePath | None = None
         self._flight: _InFlight | None = None
@@ -58,8 +58,8 @@ class Saver:
             yield
         self._paused += time.perf_counter() - started
 
-    def start(self, state: LoopState) -> None:
-        self.settle()
+    def start(self, state: TrainerState) -> None:
+        self.finalize()
         self._paused, started = 0.0, time.perf_counter()
         with self._pausing():
             self._folder = folder = self._store.folder_for(state.step)
@@ -70,7 +70,7 @@ class Saver:
             stamped = state.model_copy(update={"saved_at": datetime.now(UTC).replace(microsecond=0)})
             self._flight = _InFlight(stamped, pending, copied, written, started)
         if not self._background:
-            self.settle()
+            self.finalize()
 
     def _write(self, pending: PendingSave, copied: Future[None], folder: StoragePath) -> dict[str, int]:
         copied.result()
@@ -86,7 +86,7 @@ class Saver:
             with self._pausing():
                 self._flight.copied.result()
 
-    def settle(self) -> None:
+    def finalize(self) -> None:
         """Waits for the save in flight, if there is one, and commits it."""
         flight, folder = self._flight, self._folder
         if not (flight and folder):
@@ -98,7 +98,7 @@ class Saver:
             flight.pending.finish()
             self._world.on_leader(folder.publish)
             checksums = {name: total for part in parts for name, total in part.items()}
-            unwanted = self._store.commit(Saved(folder, flight.state, checksums, self._record.copy()))
+            unwanted = self._store.commit(Saved(folder, flight.state, checksums, self._recorder.for_a_marker()))
             self._pruned = self._thread.submit(self._prune, unwanted)
         self._flight = self._folder = None
         self._reporter.report.checkpoints = self._store.reported()
@@ -114,7 +114,7 @@ class Saver:
             self._reporter.warn(f"An old checkpoint could not be deleted. {name_failure(error).message}")
 
     def close(self) -> None:
-        self.settle()
+        self.finalize()
         self._world.on_leader(self._pruned.result)
 
     def abandon(self) -> None:

@@ -78,10 +78,12 @@ def write_text_settings(folder: Path, model: ModelDescription) -> None:
 
 def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
     tokenizer, origin, file = model.tokenizer, model.origin, folder / "tokenizer_config.json"
-    source = origin.tokenizer_folder
+    source, template = origin.tokenizer_folder, model.exported_template or tokenizer.chat_template
     if not (
         source and (source / file.name).exists() and ((source / "tokenizer.json").exists() or not model.adds_tokens)
     ):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
         tokenizer.save_pretrained(folder)  # a bare vocabulary
         return
     _copy(source, folder, _OF_A_TOKENIZER)
@@ -92,11 +94,10 @@ def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
         settings["pad_token"] = tokenizer.pad_token
     if model.classifies and tokenizer.padding_side != "right":  # which would move a row's positions
         settings["padding_side"] = "right"
-    if tokenizer.chat_template != origin.chat_template:
-        (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
-        (folder / "chat_template.json").unlink(missing_ok=True)
-        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-        settings |= {"chat_template": tokenizer.chat_template} if "chat_template" in settings else {}
+    if model.classifies and model.cuts_inputs:
+        settings["model_max_length"] = model.length_limit
+    if template != origin.chat_template:
+        settings |= _write_chat_template(folder, template, "chat_template" in settings)
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")) if model.adds_tokens else None
     if backend:
         known = backend.get_added_tokens_decoder()
@@ -108,6 +109,17 @@ def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
         if "added_tokens_decoder" in settings:
             settings["added_tokens_decoder"] |= {str(number): token.__getstate__() for number, token in added.items()}
     _update(file, settings)
+
+
+def _write_chat_template(folder: Path, template: str | dict[str, str], is_in_settings: bool) -> Json:
+    """Returns what tokenizer_config.json must say of it."""
+    for name in ("chat_template.json", "chat_template.jinja"):
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    if isinstance(template, dict):
+        return {"chat_template": [{"name": name, "template": text} for name, text in template.items()]}
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    return {"chat_template": template} if is_in_settings else {}
 
 
 def _write_generation(file: Path, model: ModelDescription) -> None:

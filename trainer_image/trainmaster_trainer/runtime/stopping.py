@@ -1,8 +1,13 @@
 """A request to stop, which is noted and acted on where all ranks can."""
 
+import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+
+class Stopped(Exception):
+    """Raised on all ranks together, once one has been told to stop."""
 
 
 @dataclass
@@ -13,6 +18,14 @@ class StopRequest:
     def catch(self) -> None:
         """Until it is caught, SIGTERM ends the process at once."""
         signal.signal(signal.SIGTERM, self._note)
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        before = signal.signal(signal.SIGTERM, self._note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
     def _note(self, *_: object) -> None:
         self.is_made = True

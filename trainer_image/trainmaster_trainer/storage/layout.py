@@ -12,7 +12,7 @@ _OWN_PATHS = re.compile(
     r"/(?=(run\.json|metrics\.jsonl)(\.[^/]*)?$|(trainmaster-)?(evaluation\.json|report\.html)$|"
     r"compiled(-\d+)?\.bin$"
     rf"|(model|adapter)(-step-\d+)?/|(checkpoints|tensorboard|tracking|profiles|logs|writers|launches)/"
-    rf"|cache/{CACHED.pattern}/|{NEXT_EXPORT.pattern}/)"
+    rf"|cache/digests\.json|cache/{CACHED.pattern}/|{NEXT_EXPORT.pattern}/)"
 )
 
 

@@ -7,7 +7,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.storage.paths import StoragePath
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 3
 MARKER = "trainmaster.json"  # written last, so a folder that has it is whole
 UNFINISHED_MARKER = r"trainmaster\.json\.\w{8}\.partial"
 MARKER_FILES = rf"trainmaster\.json|{UNFINISHED_MARKER}"
@@ -18,12 +18,12 @@ def _checksum(record: Json) -> int:
 
 
 def write_versioned(file: StoragePath, record: Json) -> None:
-    versioned = {"formatVersion": FORMAT_VERSION, **record}
+    versioned = {"formatVersion": FORMAT_VERSION} | record | {"formatVersion": FORMAT_VERSION}
     file.write_json(versioned | {"checksum": _checksum(versioned)})
 
 
 def read_versioned(file: StoragePath) -> Json | None:
-    """None if it is missing or damaged. The first release wrote no checksums."""
+    """None if it is missing or damaged. Format version 1 has no checksums."""
     record = file.read_json()
     if record is None or not isinstance(version := record.get("formatVersion"), int):
         return None

@@ -113,8 +113,13 @@ class StoragePath:
         folder = self.before_wildcards()
         return [] if folder == self else folder.glob(self.path.removeprefix(f"{folder.path}/"))
 
-    def digest(self, most_bytes: int = 256 << 20) -> str:
-        """Of the size and the content. Of a file too large to read at every start, of evenly spread samples."""
+    def stamp(self) -> list[int | str]:
+        """Changes when the file is written, and costs no reading."""
+        found = os.stat(self.path)
+        return [found.st_size, found.st_mtime_ns, found.st_ino]
+
+    def sampled_digest(self, most_bytes: int) -> str:
+        """Of the size and the content. Of a file larger than `most_bytes`, of evenly spread samples."""
         size, sample = self.size(), 1 << 20
         count = min(most_bytes // sample, -(-size // sample))
         digest = hashlib.sha256(str(size).encode())

@@ -64,6 +64,10 @@ class S3Path(StoragePath):
     def is_folder(self) -> bool:
         return self._kind() == "directory"
 
+    def stamp(self) -> list[int | str]:
+        found = self.fs.info(self.path)
+        return [found["size"], found["ETag"]]
+
     def _names(self) -> list[str]:
         # S3 browsers make an empty object for a folder, which is listed inside itself.
         paths = self.fs.ls(self.path, detail=False)

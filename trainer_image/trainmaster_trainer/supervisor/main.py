@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from trainmaster.api.base import describe_errors
 from trainmaster.api.placement import Resources
 from trainmaster.api.reasons import Failure, Reason, Retry
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, OLDER_IMAGE, REPORT_PORT, Assignment, Outcome
+from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, REPORT_PORT, Assignment, Outcome
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.runtime.failures import name_failure
@@ -55,8 +55,11 @@ def _run() -> Outcome:
         assignment = Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
         spec = Spec.model_validate(assignment.spec)
     except ValidationError as error:
-        problems = "; ".join(describe_errors(error, "spec"))
-        return Outcome.of(Reason.INVALID_SPEC, f"{OLDER_IMAGE}; use the matching one. {problems}")
+        return Outcome.of(
+            Reason.INVALID_SPEC,
+            "spec.image: the trainer and the operator are of different releases. Use the image that came with the "
+            f"operator, and the job resumes from its last checkpoint. ({describe_errors(error)[0]})",
+        )
     with tempfile.TemporaryDirectory(prefix="trainmaster-", ignore_cleanup_errors=True) as scratch:
         os.environ[SCRATCH_VARIABLE] = scratch
         try:
@@ -73,7 +76,6 @@ def main() -> None:
         signal_when_parent_dies(signal.SIGTERM)
     outcome = _run()
     outcome.message = redact(outcome.message)
-    outcome.final = outcome.retry is Retry.NEVER or None  # for an operator that does not know the reason
     Path(os.environ.get("TRAINMASTER_OUTCOME_FILE", "/dev/termination-log")).write_bytes(outcome.encode())
     if "TRAINMASTER_PARENT_PID" not in os.environ:  # `trainmaster run` prints the root cause itself
         log(f"{outcome.reason}: {outcome.message}\n")

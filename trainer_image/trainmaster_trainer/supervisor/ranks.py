@@ -71,7 +71,7 @@ class Rank:
             OPTIONS_VARIABLE: "" if spare else options.model_dump_json(),
         }
         self._process = subprocess.Popen(
-            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.startup.rank", *(["spare"] if spare else [])],
+            [*wrapper, sys.executable, "-P", "-m", "trainmaster_trainer.run.rank", *(["spare"] if spare else [])],
             env=_DEFAULTS | options.variables | dict(os.environ) | {name: str(value) for name, value in place.items()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

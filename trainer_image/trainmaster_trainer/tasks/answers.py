@@ -1,6 +1,7 @@
 """Tokenizes prompts with their answers, as plain text or as chats."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainmaster_trainer.data.chats.conversations import Conversation
@@ -38,9 +39,10 @@ def tokenize_completions(tokenizer: Any, rows: list[Completion], stops: list[int
 
 
 class AnswerTokenizer:
-    def __init__(self, model: ModelDescription) -> None:
-        self._tokenizer, self._length = model.require_eos(), model.sequence_length
-        self._chats = ChatTokenizer(model)
+    def __init__(self, model: ModelDescription, length: int) -> None:
+        """Rows are tokenized to somewhere past `length`."""
+        self._tokenizer, self._length = model.require_eos(), length
+        self._chats = ChatTokenizer(replace(model, sequence_length=length))
         self._vocabulary = model.text_config.vocab_size
         # A config may name an ordinary token, or one that the tokenizer lacks.
         special = {self._tokenizer.eos_token_id, *self._tokenizer.added_tokens_decoder}

@@ -16,6 +16,8 @@ from trainmaster_trainer.models.description import ModelDescription
 class Task(ABC):
     formats: list[str]  # of the sources opened so far
     reads_token_files = False
+    as_chats = False  # set for a source of which some rows can only be chats
+    is_earlier_run = False  # an earlier release began it, so what that left out is left out still
 
     @abstractmethod
     def rows(self, entry: DataSource, source: Source) -> Iterator[Row]: ...

@@ -21,6 +21,7 @@ from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.data.tokenizing import in_chunks
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.processes import signal_when_parent_dies
+from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.tasks.base import Task
 
 _MOST_WORKERS = 16  # about as many as one reader keeps busy
@@ -33,13 +34,12 @@ class Block:
 
     entry: DataSource
     plain_rows: list[tuple[dict[str, Any], str, bool, bool]]
-    columns: Columns | None = None
 
-    def contents(self) -> dict[str, str]:
+    def contents(self, digests: Digests) -> dict[str, str]:
         return {}
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
-        self.columns = columns = Columns(self.entry.columns)
+        columns = Columns(self.entry.columns)
         return (Row(values, origin, columns, cut, rest) for values, origin, cut, rest in self.plain_rows)
 
 
@@ -49,7 +49,6 @@ class Part:
 
     files: dict[str, bytes] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
-    used_columns: set[str] = field(default_factory=set)
     failure: Failure | None = None  # kept until its turn, so that the first broken row is the one that is named
 
 
@@ -83,7 +82,7 @@ def _prepared(task: Task, block: Block | Failure) -> Part:
         except Failure as failure:
             return Part(failure=failure)
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-    return Part(files, tally, block.columns.used if block.columns else set())
+    return Part(files, tally)
 
 
 _workers_task: Task
@@ -130,17 +129,13 @@ def prepare_blocks(
 
 
 def join_parts(task: Task, parts: Iterable[Part], folder: Path) -> Tally:
-    tally, used = Tally(), set[str]()
+    tally = Tally()
 
     def files() -> Iterator[dict[str, bytes]]:
         for part in parts:
             if part.failure:
                 raise part.failure
             tally.add(part.tally)
-            used.update(part.used_columns)
-            tally.unused_columns = [
-                name for name in dict.fromkeys(tally.unused_columns + part.tally.unused_columns) if name not in used
-            ][:200]
             yield part.files
 
     task.join(files(), folder)

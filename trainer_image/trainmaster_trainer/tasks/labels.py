@@ -1,39 +1,128 @@
 """A classifier's labels: how they are read, and which class each one is."""
 
+import json
 import re
-from typing import Any
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster_trainer.data.rows import Row
+from trainmaster_trainer.data.rows import DeclaredLabel, Row
 
 MAX_LABELS = 10_000
-_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0+)?")
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0+|,00?)?")
+_FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+|[0-9](\.[0-9]+)?e[+-][0-9]+)")
+# As spreadsheets, databases and pandas write that there is no value.
+_MISSING = re.compile(r"#(N/?A|NV|VALUE!|REF!|NAME\?|DIV/0!|NULL!|NUM!)|NULL|null|-?[Nn]a[Nn]|<NA>|\\N")
+_MAY_BE_MISSING = ("NA", "N/A", "n/a", "None", "?")
+_LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2212\u2011", "'''\"\"--", "\u200b\u200e\u200f\xad\ufeff")
 
 
-def read_label(row: Row) -> str:
-    """1, 1.0 and "1" are one label, since spreadsheets and pandas turn each into the others."""
-    label = row.text("label").strip()
-    if len(label) > 256:
+def normalized(label: str) -> str:
+    """Labels that look alike are one. So are 1, 1.0 and "1", which spreadsheets and pandas turn into each other."""
+    label = " ".join(unicodedata.normalize("NFC", label).translate(_LOOK_ALIKES).split())
+    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(label)) and not re.match(r"0[0-9]", label) else label
+
+
+def _key(label: str) -> str:
+    return normalized(label).casefold()
+
+
+def read_label(row: Row, stated: Sequence[str]) -> str:
+    """Empty if the row has none."""
+    label = row.text("label")
+    if len(label.strip()) > 256:
         raise row.error("the label is longer than 256 characters. If that column is the text, map them in `columns`.")
-    if (whole := _WHOLE.fullmatch(label)) and not re.match(r"0[0-9]", label):
-        return str(int(whole[1]))
-    return label
+    is_declared, label = isinstance(label, DeclaredLabel), normalized(label)
+    is_missing = _MISSING.fullmatch(label) or (stated and label in (*_MAY_BE_MISSING, "-1"))
+    return "" if is_missing and not (is_declared or _key(label) in map(_key, stated)) else label
 
 
-def choose_classes(origins: dict[str, str], config: Any) -> tuple[list[str], bool]:
-    """The labels in the order of their classes, and whether a stored head is for them. `origins`: a row of each."""
+def read_label_as_before(row: Row) -> str:
+    """For a run that an earlier release began."""
+    label = row.text("label")
+    label = str(label.number) if isinstance(label, DeclaredLabel) else label.strip()
+    return normalized(label) if re.fullmatch(r"[+-]?[0-9]+(\.0+)?", label) else label
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    keeps_head: bool  # whether the stored head is for these
+    numbered: Sequence[str] = ()  # the names for which rows may have numbers
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        numbers = {_key(name): number for number, name in enumerate(self.names)}
+        if not any(_WHOLE.fullmatch(name) for name in self.numbered):
+            numbers |= {str(place): numbers[_key(name)] for place, name in enumerate(self.numbered)}
+        return numbers | {name: number for number, name in enumerate(self.names)}
+
+    def number_of(self, label: str) -> int | None:
+        return self._numbers.get(label, self._numbers.get(_key(label)))
+
+
+def _check_spellings(origins: dict[str, str]) -> None:
     spellings: dict[str, str] = {}
     for label, origin in origins.items():
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise Failure(Reason.BAD_DATA, f"{origin}: label {label} is {other} in {origins[other]}. Spell it one way.")
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    stored = [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else []
-    if origins.keys() <= set(stored):
-        return stored, True
-    if not 2 <= len(origins) <= MAX_LABELS:
+
+
+def _sorted(labels: Sequence[str]) -> list[str]:
+    if not 2 <= len(labels) <= MAX_LABELS:
         raise Failure(
             Reason.BAD_DATA,
-            f"spec.data.train: it has {len(origins)} different labels, and a classifier needs 2 to {MAX_LABELS:,}.",
+            f"spec.data.train: it has {len(labels)} different labels, and a classifier needs 2 to {MAX_LABELS:,}.",
         )
-    labels = sorted(origins, key=float) if all(map(_WHOLE.fullmatch, origins)) else sorted(origins)
-    return labels, labels == [str(number) for number in range(len(stored))]
+    return sorted(labels, key=float) if all(re.fullmatch(r"[+-]?[0-9]+", each) for each in labels) else sorted(labels)
+
+
+def _as_setting(labels: Sequence[str]) -> str:
+    return f"data.labels: {json.dumps(list(labels), ensure_ascii=False) if len(labels) <= 30 else '[...]'}"
+
+
+def _check_undeclared(origins: dict[str, str]) -> None:
+    _check_spellings(origins)
+    for label, origin in origins.items():
+        if _FRACTION.fullmatch(label):
+            raise Failure(
+                Reason.BAD_DATA,
+                f"{origin}: label {label} is no whole number, so the labels look like scores. Regression is not "
+                f"supported. Round them to classes, or if they are classes, set {_as_setting(sorted(origins))}.",
+            )
+        if label in _MAY_BE_MISSING:
+            raise Failure(
+                Reason.BAD_DATA,
+                f"{origin}: label {label} may be a class, or say that there is none. To drop such rows, set "
+                f"{_as_setting(sorted(origins.keys() - {label}))}. To keep them, add it to that list.",
+            )
+
+
+def choose_classes(origins: dict[str, str], declared: Sequence[str], stored: list[str]) -> Classes:
+    """`origins`: for each label of the training rows, a row that has it. `stored`: the labels of the model's head."""
+    known = set(map(_key, stored))
+    if all(_key(label) in known for label in declared or origins):
+        return Classes(stored, True, declared)
+    has_names = stored != [f"LABEL_{number}" for number in range(len(stored))]
+    if declared:
+        return Classes(list(declared), len(declared) == len(stored) and not has_names, declared)
+    _check_undeclared(origins)
+    labels = _sorted(list(origins))
+    fits_head = labels == [str(number) for number in range(len(stored))]
+    if fits_head and has_names:
+        raise Failure(
+            Reason.BAD_DATA,
+            "spec.data.train: its labels are numbers, and the model's are names, so either may be in another order. "
+            f"Say what 0, 1 and so on mean. If the order is the model's, that is {_as_setting(stored)}.",
+        )
+    return Classes(labels, fits_head)
+
+
+def classes_as_before(origins: dict[str, str], stored: list[str]) -> Classes:
+    """For a run that an earlier release began, whose head has these classes already."""
+    if origins.keys() <= set(stored):
+        return Classes(stored, True)
+    labels = _sorted(list(origins))
+    return Classes(labels, labels == [str(number) for number in range(len(stored))])

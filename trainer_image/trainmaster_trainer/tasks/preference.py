@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trainmaster.api.inputs import DataSource
 from trainmaster_trainer.data.chats.conversations import has_no_weight
+from trainmaster_trainer.data.columns import check_unread
 from trainmaster_trainer.data.examples import CHOSEN, REJECTED
 from trainmaster_trainer.data.overlong import PROMPT_TOO_LONG
 from trainmaster_trainer.data.pairs import SHAPES, read_pair
@@ -27,12 +28,15 @@ class PreferencePairs(FineTuning):
         for row in tally.watch(self.rows(entry, source)):
             if has_no_weight(row):
                 tally.drop(row, "the weight is 0 or less")
-            elif not (pair := read_pair(row)):
+            elif not (pair := read_pair(row, self._style)):
                 tally.drop(row, "the prompt or a side of the pair is empty")
             elif pair[0] == pair[1]:
                 tally.drop(row, "both sides of the pair are the same")
             else:
+                if not self.is_earlier_run:
+                    check_unread(row, entry.ignore_columns, "preference")
                 yield row, "prompt-completion", list(pair)
+            row.columns.in_turns.clear()
 
     def _group(self, row: Row, answers: list[list[Tokenized]], tally: Tally) -> tuple[list[Tokenized], bool] | None:
         """Only the ends of the answers are ever cut, so both sides keep the whole prompt."""

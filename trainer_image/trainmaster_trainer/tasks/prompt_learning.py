@@ -28,7 +28,7 @@ class PromptTasks(Task):
             task.name: Filler(Template.of(task), tokenizer, model.text_config.vocab_size, offset)
             for task, offset in zip(tasks, offsets, strict=False)
         }
-        self._limit = LengthLimit(model.sequence_length, spec.data.overlong)
+        self._limit = LengthLimit.of(spec, model)
         self._eos, self._eos_text = tokenizer.eos_token_id, tokenizer.eos_token
 
     def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
@@ -58,9 +58,12 @@ class PromptTasks(Task):
         if answer and (bare := values[answer].rstrip()).endswith(self._eos_text):  # it is added below
             values[answer] = bare.removesuffix(self._eos_text)
         whole = filler.fill(row, values)
-        self._limit.refuse_if_asked(row, len(whole.tokens) + 1)
+        # Whoever names a field to truncate has said what to do.
+        is_settled = filler.template.task.truncate_field and not self._limit.policy
+        self._limit.refuse_if_asked(row, 0 if is_settled else len(whole.tokens) + 1)
         too_long = len(whole.tokens) > room
-        filled = (filler.fit(row, values, room) if self._limit.policy == "truncate" else None) if too_long else whole
+        filled = (filler.fit(row, values, room) if self._limit.policy != "drop" else None) if too_long else whole
+        tally.count_length(len(whole.tokens) + 1, sum(whole.trained), 0 if filled else sum(whole.trained))
         if filled is None or not any(filled.trained) or (answer and not values[answer].strip()):
             tally.drop(row, TOO_LONG if filled is None else NO_ANSWER)
             return

@@ -7,10 +7,11 @@ from pathlib import Path
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.chats.conversations import Conversation, has_no_weight
+from trainmaster_trainer.data.columns import check_unread
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.formats import (
+    Style,
     is_marked_bad,
-    note_other_meanings,
     read_row,
     shapes_of,
     squad_answers,
@@ -29,7 +30,13 @@ from trainmaster_trainer.tasks.base import Task
 class FineTuning(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         self.formats = []
-        self._limit, self._answers = LengthLimit(model.sequence_length, spec.data.overlong), AnswerTokenizer(model)
+        self._limit = LengthLimit.of(spec, model)
+        self._answers = AnswerTokenizer(model, self._limit.reach)
+        self._has_template = bool(model.tokenizer.chat_template)
+
+    @property
+    def _style(self) -> Style:
+        return Style(self._has_template, self.as_chats, reads_extras=not self.is_earlier_run)
 
     def rows(self, entry: DataSource, source: Source) -> Iterator[Row]:
         return source.rows(shapes_of(entry.format))
@@ -42,7 +49,9 @@ class FineTuning(Task):
 
         def read() -> Iterator[tuple[Row, list[Answer]]]:
             for row, row_format, answers in self._read(entry, source, tally):
-                formats.add("chat" if isinstance(answers[0], Conversation) else row_format)
+                is_chat = isinstance(answers[0], Conversation)
+                formats.add("chat" if is_chat else row_format)
+                tally.chats, tally.texts = tally.chats + is_chat, tally.texts + (not is_chat)
                 yield row, answers
 
         def groups() -> Iterator[list[Tokenized]]:
@@ -79,11 +88,15 @@ class FineTuning(Task):
                 tally.drop(row, "the label is false")
             elif has_no_weight(row):
                 tally.drop(row, "the weight is 0 or less")
-            elif answer := read_row(row, row_format):
-                note_other_meanings(row)
-                yield row, row_format, [answer]
             else:
-                tally.drop(row, NO_ANSWER)
+                answer = read_row(row, row_format, self._style)
+                if not (self.is_earlier_run or row_format == "tokenized"):
+                    check_unread(row, entry.ignore_columns, "sft", has_an_answer=row_format != "text")
+                if answer:
+                    yield row, row_format, [answer]
+                else:
+                    tally.drop(row, NO_ANSWER)
+            row.columns.in_turns.clear()
 
     def _group(self, row: Row, answers: list[list[Tokenized]], tally: Tally) -> tuple[list[Tokenized], bool] | None:
         return self._limit.cut(row, answers[0], tally)

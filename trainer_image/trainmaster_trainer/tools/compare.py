@@ -5,19 +5,18 @@ import statistics
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.units import format_duration
+from trainmaster_trainer.evaluation.intervals import Measurement, changes
 from trainmaster_trainer.output.pages.charts import Chart
 from trainmaster_trainer.output.pages.facts import RunFacts, Score
 from trainmaster_trainer.output.pages.rendering import number, render, setting
+from trainmaster_trainer.output.scores import direction, interval_text
 from trainmaster_trainer.storage.locations import locate
 
 _CURVES = {"loss": "Training loss", "validationLoss": "Validation loss", "learningRate": "Learning rate"}
 _BARS, _WIDTH = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588", 16
-_HELD_OUT = (
-    "data.validation",
-    "data.validationFraction",
-    "evaluation.maxExamples",
-    "evaluation.generate.maxExamples",
-    "task",
+_NOT_COMPARABLE = (
+    "These scores are not comparable, so none is starred: {}. They are of other rows, of another loss, or from a "
+    "release that kept no scores of single rows."
 )
 
 
@@ -39,18 +38,22 @@ def _sparklines(runs: list[RunFacts], key: str) -> list[str]:
     return ["".join(_BARS[round(7 * (value - low) / (high - low or 1))] for value in each) for each in means]
 
 
-def _best(scores: list[Score]) -> int | None:
-    done = [number for number, score in enumerate(scores) if score.after is not None]
-    wins = (
-        own
-        for own in done
-        if all(
-            Score(scores[own].name, scores[other].after, scores[own].after).direction > 0
-            for other in done
-            if other != own
-        )
-    )
-    return next(wins, None) if len(done) > 1 else None
+def _measured(run: RunFacts, name: str) -> Measurement:
+    """Empty if the run has this score only as a number."""
+    parts = (run.evaluation.get("measured", {}).get(f"after.{kind}", {}) for kind in ("validation", "answers"))
+    return Measurement.model_validate(next((part for part in parts if name in part.get("values", ())), {}))
+
+
+def _against_the_leader(name: str, runs: list[RunFacts]) -> tuple[int | None, dict[int, Json]] | None:
+    """The run that is surely the best, if one is, and how far each other trails. None without a common measure."""
+    scored = [number for number, run in enumerate(runs) if any(each.name == name for each in run.scores)]
+    measured = {number: _measured(runs[number], name) for number in scored}
+    if len({each.rows_key for each in measured.values()}) > 1 or not all(each.values for each in measured.values()):
+        return None if len(scored) > 1 else (None, {})
+    sign = direction(name, {"low": 1, "high": 1})
+    leader = max(measured, key=lambda number: sign * measured[number].scores[name])
+    gaps = {number: changes(measured[leader], each)[name] for number, each in measured.items() if number != leader}
+    return leader if gaps and all(direction(name, gap) < 0 for gap in gaps.values()) else None, gaps
 
 
 def compare(locations: list[str], volumes: dict[str, str]) -> tuple[Json, Json, str]:
@@ -68,25 +71,27 @@ def compare(locations: list[str], volumes: dict[str, str]) -> tuple[Json, Json, 
         for name in dict.fromkeys(score.name for run in runs for score in run.scores)
     }
     steps = [run.steps[-1]["step"] if run.steps else 0 for run in runs]
-    results = {
-        name: [
+    ranked = {name: _against_the_leader(name, runs) for name in scores}
+    apart, results = [name for name, found in ranked.items() if found is None], dict[str, list[str]]()
+    for name, each in scores.items():
+        results[name] = [
             number(score.after) + (f" (from {number(score.before)})" if score.before is not None else "")
             for score in each
         ]
-        for name, each in scores.items()
-    }
+        gaps = (ranked[name] or (None, {}))[1]
+        intervals = {"change": [score.change for score in each], "less the best": list(map(gaps.get, range(len(runs))))}
+        results |= {f"{name}, {label}": list(map(interval_text, own)) for label, own in intervals.items() if any(own)}
+    results["verdict"] = [run.evaluation.get("verdict", "") for run in runs]
     results["steps"] = [
         f"{step:,}" + ", unfinished" * ("result" not in run.record) for run, step in zip(runs, steps, strict=True)
     ]
     results["time in steps"] = [format_duration(sum(line["seconds"] for line in run.steps)) for run in runs]
-    other_rows = [key for key in _HELD_OUT if key in differing]
-    tables = {
+    tables: Json = {
         "names": names,
         "results": results,
-        "best": {name: _best(each) for name, each in scores.items()},
+        "best": {name: found[0] if found else None for name, found in ranked.items()},
         "settings": {key: list(map(setting, values)) for key, values in differing.items()},
-        "warnings": [f"The scores may not be comparable: the runs differ in {', '.join(other_rows)}."]
-        * bool(other_rows),
+        "warnings": [_NOT_COMPARABLE.format(", ".join(apart))] * bool(apart),
     }
     charts = (
         Chart.of(title, {name: run.series(key) for name, run in zip(names, runs, strict=True)})
@@ -100,6 +105,13 @@ def compare(locations: list[str], volumes: dict[str, str]) -> tuple[Json, Json, 
             when: {each.name: value for each in run.scores if (value := getattr(each, when)) is not None}
             for when in ("before", "after")
         }
-        for run, step in zip(runs, steps, strict=True)
+        | {key: run.evaluation[key] for key in ("change", "verdict") if key in run.evaluation}
+        | {"lessTheBest": {name: found[1][place] for name, found in ranked.items() if found and place in found[1]}}
+        for place, (run, step) in enumerate(zip(runs, steps, strict=True))
     ]
-    return {"runs": figures, "settings": differing, "warnings": tables["warnings"]}, tables | {"curves": curves}, page
+    best = {name: runs[place].root.location for name, place in tables["best"].items() if place is not None}
+    return (
+        {"runs": figures, "best": best, "settings": differing, "warnings": tables["warnings"]},
+        tables | {"curves": curves},
+        page,
+    )

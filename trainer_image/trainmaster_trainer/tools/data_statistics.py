@@ -32,26 +32,11 @@ def length_statistics(dataset: Dataset, is_shifted: bool) -> Json:
     }
 
 
-def _hashes(dataset: Dataset) -> np.ndarray:
-    groups = (dataset.group(index, 0) for index in range(len(dataset)))
-    return np.fromiter(
-        (hash(b"".join(each.tokens.tobytes() + each.targets.tobytes() for each in group)) for group in groups), np.int64
-    )
-
-
-def overlap_warnings(spec: Spec, train: Dataset, validation: Dataset) -> list[str]:
-    consequence = "so the validation loss will look better than it is"
-    if len(validation) and (count := int(np.isin(_hashes(validation), _hashes(train)).sum())):
-        return [f"data.validation: {count} of its {len(validation)} rows are also in data.train, {consequence}."]
-    if spec.data.validation_fraction and (count := len(train) - len(np.unique(_hashes(train)))):
-        return [f"data.train: {count} rows repeat others. A held-out row may be also in training, {consequence}."]
-    return []
-
-
 def sharing(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
     """Over a few shuffled steps, batched as the spec alone would plan them."""
     try:
-        plan = replace(Planner.of(spec), shape=model.shape).verdict().plan
+        training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
+        plan = replace(Planner.of(spec.model_copy(update={"training": training})), shape=model.shape).verdict().plan
     except Failure:
         return {}  # `trainmaster plan` says why
     if not (plan.share_prefixes and len(train)):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from trainmaster.api.base import Json
 from trainmaster.api.inputs import Data
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
@@ -17,19 +16,19 @@ from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.chats.conversations import as_turns
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
-from trainmaster_trainer.data.formats import prompt_of, read_chat, shapes_of
+from trainmaster_trainer.data.formats import Style, prompt_of, read_chat, shapes_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.tokenizing import encode, opening_tokens
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES
-from trainmaster_trainer.engines.fsdp2.generating import load_for_inference
-from trainmaster_trainer.models.description import ModelDescription, describe_model
+from trainmaster_trainer.models.description import ModelDescription, describe_model, position_limit
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.weights import FirstWeights
-from trainmaster_trainer.output.record import find_run
+from trainmaster_trainer.models.weights import InitialWeights
+from trainmaster_trainer.output.record import RunRecord, find_run
 from trainmaster_trainer.output.replacing import read_export
+from trainmaster_trainer.run.identity import find_model
 from trainmaster_trainer.runtime.backends import use_safe_kernels
-from trainmaster_trainer.startup.identity import find_model
+from trainmaster_trainer.sampling.loading import load_for_inference
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.tasks.classification import texts_of
 
@@ -51,7 +50,7 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
             Reason.MODEL_NOT_FOUND,
             f"{root.location} holds no finished run. Name a job's output.location, or a model's folder.",
         )
-    spec, newest = Spec.model_validate(run["spec"]), max(committed, key=lambda name: committed[name]["step"])
+    spec, newest = Spec.model_validate(run.spec), max(committed, key=lambda name: committed[name]["step"])
     if spec.prompt_learning:
         if not (row := read_prompt_row(prompt)):
             raise Failure(
@@ -65,7 +64,7 @@ def generate(location: str, prompt: str, task: str | None, max_tokens: int, volu
     if spec.kind.classifies:
         return _classify(spec, run, volumes, folder, prompt)
     model = _load(folder) if newest == "model" else load_base(spec, run, volumes, folder)
-    return _answer(model, folder, prompt, run["formats"][0], spec.data, max_tokens)
+    return _answer(model, folder, prompt, run.formats[0], spec.data, max_tokens)
 
 
 def _answer(model: Any, folder: Path, prompt: str, row_format: str | None, data: Data | None, max_tokens: int) -> str:
@@ -99,14 +98,15 @@ def _answer(model: Any, folder: Path, prompt: str, row_format: str | None, data:
 
 
 @torch.no_grad()
-def _classify(spec: Spec, run: Json, volumes: dict[str, str], folder: Path, prompt: str) -> str:
+def _classify(spec: Spec, run: RunRecord, volumes: dict[str, str], folder: Path, prompt: str) -> str:
     labels, kind = json.loads((folder / "labels.json").read_text()), "AutoModelForSequenceClassification"
     if (folder / "config.json").exists():
         model = _load(folder, kind)
     else:
         model = load_base(spec, run, volumes, folder, len(labels))
     row = read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
-    limit = {"truncation": True, "max_length": run["fingerprint"]["training.sequenceLength"]}
+    length = spec.training.sequence_length or position_limit(model.config.get_text_config())
+    limit = {"truncation": True, "max_length": length}
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts_of(row), **limit, return_tensors="pt")
     return labels[model(**inputs.to(model.device)).logits[0].argmax()]
 
@@ -118,10 +118,10 @@ def _load(folder: Any, kind: str | None = None) -> Any:
 
 
 def load_base(
-    spec: Spec, run: Json, volumes: dict[str, str], adapter_folder: Path | None = None, labels: int = 0
+    spec: Spec, run: RunRecord, volumes: dict[str, str], adapter_folder: Path | None = None, labels: int = 0
 ) -> Any:
     """As it was trained on: quantized if it was, and with any added tokens."""
-    files = find_model(spec, volumes, run["pins"])
+    files = find_model(spec, volumes, run.pins)
     if files is None or not spec.model.pretrained:
         raise Failure(
             Reason.MODEL_NOT_FOUND, "The frozen model had random weights, which are stored nowhere. Set lora.merge."
@@ -132,8 +132,8 @@ def load_base(
         described.config.num_labels = labels
         described = replace(described, has_new_head=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = COMPUTE_DTYPES[run["plan"]["precision"]] if device.type == "cuda" else torch.float32
-    weights = FirstWeights(described, files.fetch_weights(), 0, device)
+    dtype = COMPUTE_DTYPES[run.plan["precision"]] if device.type == "cuda" else torch.float32
+    weights = InitialWeights(described, files.fetch_weights(), 0, device)
     trained = ModelFiles("OUTPUT", str(adapter_folder), {})
     adapter = adapter_for(spec, described, files, None, trained) if adapter_folder else None
     return load_for_inference(described, weights, adapter, dtype, device)
@@ -153,12 +153,12 @@ def _prompt_tokens(model: ModelDescription, prompt: str, row_format: Any) -> lis
             row = replace(row, values=row.values | {"messages": as_turns(row.nested("prompt"), "user")})
         if not (row and any(row.has(*columns) for columns in shapes_of("chat"))):
             row = Row({"messages": as_turns(prompt, "user")}, "PROMPT", Columns({}))
-        if not (chat := read_chat(row)).messages:
+        if not (chat := read_chat(row, Style())).messages:
             raise row.error("it has no message.")
         return ChatTokenizer(model).prompt(row, chat)
     if row_format == "alpaca":
-        prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca")
+        prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca", Style())
     elif row and (row_format == "squad" or (row_format == "prompt-completion" and row.has("prompt"))):
-        prompt = prompt_of(row, row_format)
+        prompt = prompt_of(row, row_format, Style())
     opening, (tokens,) = opening_tokens(tokenizer), encode(tokenizer, [prompt])
     return tokens if tokens[:1] == opening else opening + tokens

@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,56 +14,62 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.layout import check_model
 from trainmaster.planning.templates import check_prompt_learning
-from trainmaster_trainer.data.examples import IGNORED, Dataset, Example
+from trainmaster_trainer.data.examples import IGNORED, Example
 from trainmaster_trainer.data.order import Joined
+from trainmaster_trainer.data.overlong import LengthLimit
+from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.startup.identity import find_identity
-from trainmaster_trainer.startup.tasks import TASKS
+from trainmaster_trainer.run.identity import find_identity
+from trainmaster_trainer.run.inputs import Input
+from trainmaster_trainer.run.reading import datasets_of, fit_model, load_input, split_rows, warnings_of
+from trainmaster_trainer.run.tasks import TASKS
+from trainmaster_trainer.storage.digests import Stamps
+from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.blocks import prepare_here
-from trainmaster_trainer.tools.data_statistics import length_statistics, overlap_warnings, sharing
+from trainmaster_trainer.tools.data_statistics import length_statistics, sharing
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
     if spec.data.mock:
         raise Failure(Reason.INVALID_SPEC, "spec.data.mock: random tokens have no text to show.")
-    identity = find_identity(spec, volumes, {})
+    identity = find_identity(spec, volumes, {}, Stamps())
     model = identity.describe(spec)
-    check_prompt_learning(spec, model.sequence_length)
+    check_prompt_learning(spec, model.length_limit)
     check_model(spec, model.shape)
     task = TASKS[spec.task].rows(spec, model)
     identity.describe_second(spec, model)
-    found: Json = {
-        "examples": [],
-        "kept": 0,
-        "truncated": 0,
-        "dropped": 0,
-        "dropReasons": Counter(),
-        "unusedColumns": [],
-    }
-    found |= {"leftOut": {}, "warnings": ineffective_fields(spec)}
     with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
-        opened: dict[str, list[tuple[str, Dataset]]] = {"train": [], "validation": []}
-        for number, item in enumerate(identity.inputs):
-            (folder := Path(scratch, str(number))).mkdir()
-            tally = prepare_here(task, item.entry, item.source, folder)
-            if not (tally.kept or tally.drops):
-                raise Failure(Reason.BAD_DATA, f"{item.field}: {item.entry.source}: it holds no rows.")
-            opened[item.role] += [(item.entry.source, task.open(item.entry, item.source, folder))] if tally.kept else []
-            found["warnings"] += item.warnings(tally, identity.inputs)
-            if item.role == "train":
-                found |= {name: found[name] + value for name, value in tally.counts.model_dump().items()}
-                found["dropReasons"].update({reason: each.count for reason, each in tally.drops.items()})
-                found["unusedColumns"] = list(dict.fromkeys(found["unusedColumns"] + tally.unused_columns))
-                found["leftOut"] |= item.left_out
-        train, validation = ([dataset for _, dataset in opened[role]] for role in ("train", "validation"))
-        model = task.model_for(model, train, validation) if train else model
-        for source, dataset in opened["train"]:
-            examples = (each for index in range(min(count, len(dataset))) for each in dataset.group(index, 0))
-            found["examples"] += [_shown(each, spec, model) | {"source": source} for each in examples]
-        found |= length_statistics(Joined(train), model.writes_text) | sharing(spec, model, Joined(train))
-        if not spec.kind.reads_documents:
-            found["warnings"] += overlap_warnings(spec, Joined(train), Joined(validation))
-    return found
+
+        def tokenize(item: Input, own: Task) -> tuple[Path, Tally]:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            return folder, prepare_here(own, item.entry, item.source, folder)
+
+        loaded = [
+            load_input(item, task, LengthLimit.of(spec, model), partial(tokenize, item)) for item in identity.inputs
+        ]
+        train, has_all = Joined(datasets_of(loaded, "train")), all(each.dataset is not None for each in loaded)
+        model = fit_model(spec, task, model, loaded) if len(train) else model
+        splits = split_rows(spec, loaded, lambda pick: pick()) if has_all else None
+        own, total = [each for each in loaded if each.item.role == "train"], Tally()
+        for each in own:
+            total.add(each.tally)
+        examples = [
+            _shown(example, spec, model) | {"source": each.item.entry.source}
+            for each in own
+            for index in range(min(count, len(each.dataset or ())))
+            for example in each.dataset.group(index, 0)
+        ]
+        return {
+            "examples": examples,
+            **total.counts.model_dump(),
+            "dropReasons": {reason: each.count for reason, each in total.drops.items()},
+            "unusedColumns": list(dict.fromkeys(name for each in own for name in each.tally.unused_columns)),
+            "leftOut": {name: why for each in own for name, why in each.item.left_out.items()},
+            "warnings": ineffective_fields(spec) + warnings_of(loaded, splits),
+            "sequenceLength": model.sequence_length,
+            **length_statistics(train, model.writes_text),
+            **sharing(spec, model, train),
+        }
 
 
 def _shown(example: Example, spec: Spec, model: ModelDescription) -> Json:

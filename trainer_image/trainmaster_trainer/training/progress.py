@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from trainmaster.api.spec import Spec
+from trainmaster.planning.shapes import Shape
 from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import StepResult
-from trainmaster_trainer.output.checkpoints import LoopState
+from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.metrics import MetricsLog
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World
-from trainmaster_trainer.training.evaluation import prefixed
 from trainmaster_trainer.training.throughput import Throughput
 
 
@@ -20,8 +21,14 @@ class ProgressLog:
     world: World
     reporter: Reporter
 
+    @classmethod
+    def of(
+        cls, file: MetricsLog | None, spec: Spec, shape: Shape | None, max_steps: int, world: World, reporter: Reporter
+    ) -> "ProgressLog":
+        return cls(file, Throughput(spec, shape, world), max_steps, world, reporter)
+
     def step(
-        self, state: LoopState, rank_batch: RankBatch, result: StepResult, rate: float, seconds: float, waited: float
+        self, state: TrainerState, rank_batch: RankBatch, result: StepResult, rate: float, seconds: float, waited: float
     ) -> None:
         self.throughput.note(rank_batch, seconds, waited)
         if self.file:
@@ -42,27 +49,31 @@ class ProgressLog:
             f"{progress.tokens_per_second:,} tokens/s{mfu}  ETA {progress.eta}"
         )
 
-    def validation(self, state: LoopState, metrics: dict[str, float]) -> None:
+    def validation(self, state: TrainerState, metrics: dict[str, float]) -> None:
         if self.file:
             self.file.add_to_step(state.step, prefixed("validation", metrics))
         self.reporter.say(f"step {state.step}  validation {_listed(metrics)}")
         self._note(state, prefixed("validation", _besides_loss(metrics)))
 
-    def test(self, state: LoopState, metrics: dict[str, float]) -> None:
+    def test(self, state: TrainerState, metrics: dict[str, float]) -> None:
         self.reporter.say(f"Test {_listed(metrics)}")
         self._note(state, prefixed("test", _besides_loss(metrics)))
 
-    def _note(self, state: LoopState, metrics: dict[str, float]) -> None:
+    def _note(self, state: TrainerState, metrics: dict[str, float]) -> None:
         state.metrics = state.metrics | _scalars(metrics)
         self.report(state)
 
-    def report(self, state: LoopState) -> None:
+    def report(self, state: TrainerState) -> None:
         self.reporter.report.progress = state.progress(self.max_steps)
         self.throughput.fill_in(self.reporter.report.progress)
         self.reporter.send()
 
     def sync(self) -> None:
         self.world.on_leader(lambda: self.file.sync() if self.file else None)
+
+
+def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {prefix + name[0].upper() + name[1:]: value for name, value in metrics.items()}
 
 
 def _besides_loss(metrics: dict[str, float]) -> dict[str, float]:

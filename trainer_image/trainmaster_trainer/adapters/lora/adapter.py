@@ -9,7 +9,6 @@ from typing import Any
 
 import peft
 import torch
-import torch.nn.functional as F
 from transformers.pytorch_utils import Conv1D
 
 from trainmaster.api.adapters import Lora
@@ -19,17 +18,13 @@ from trainmaster_trainer.adapters.lora import nf4
 from trainmaster_trainer.adapters.lora.earlier import PREFIX, WEIGHTS_FILE, EarlierAdapter
 from trainmaster_trainer.adapters.lora.experts import expert_factors, take_over
 from trainmaster_trainer.adapters.lora.targets import Targets, endings
-from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.models import anatomy
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.stored import Stored
-from trainmaster_trainer.models.weights import FirstWeights, tied_groups, write_tensors
+from trainmaster_trainer.models.weights import InitialWeights, tied_groups, write_tensors
 from trainmaster_trainer.runtime.seeds import derive_seed
 
-# Tokens that were never seen all got the same gradients, so their rows are near copies of each other, or near zero.
-# SmolLM2-135M's end-of-turn token has a twin at 0.9999; after instruction tuning, at 0.991.
-_TWIN_SIMILARITY = 0.999
 _KEPT_EXACT = re.compile(r"(router|gate|mamba\.(out|dt)_proj)(\.|$)")
 
 
@@ -94,28 +89,13 @@ class LoraAdapter:
             if value in in_blocks and value.shape[-2:].numel() % nf4.BLOCK == 0 and not self._is_whole(name)
         }
 
-    def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None:
+    def check_base(self, weights: InitialWeights, warn: Callable[[str], None]) -> None:
         if self._leaves_experts:
             warn("The experts stay frozen. To adapt them, set lora.targetModules: [all-linear, experts].")
-        if self._head_name and self._is_whole(self._head_name):
-            return
-        tokenizer, head = self._model.tokenizer, weights.stored(self._head_name) if self._head_name else None
-        if (
-            "chat" not in formats
-            or head is None
-            or (stop := next(iter(ChatTokenizer(self._model).stop_tokens()), None)) is None
-        ):
-            return
-        others = [token for token in tokenizer.added_tokens_decoder if token != stop and token < head.get_shape()[0]]
-        row, *rows = (head[token : token + 1].float() for token in (stop, *others))
-        is_zero = row.norm() < 0.01 * head[:256].float().norm(dim=1).median()
-        if is_zero or any(F.cosine_similarity(row, other) > _TWIN_SIMILARITY for other in rows):
-            warn(
-                f"The chat token {tokenizer.decode(stop)} looks untrained in this model, and LoRA leaves embeddings "
-                "frozen, so the model may never learn to end its turn. Start from an instruction-tuned model, "
-                "end turns with {{ eos_token }} in data.chatTemplate, or set "
-                "lora.alsoTrain to [embed_tokens, lm_head]."
-            )
+
+    @property
+    def trains_head(self) -> bool:
+        return bool(self._head_name and self._is_whole(self._head_name))
 
     def attach(self, model: Any) -> None:
         experts, self._dtype = anatomy.expert_modules(model), next(model.parameters()).dtype
@@ -137,7 +117,7 @@ class LoraAdapter:
             take_over(model.get_submodule(name), module, {own: shape for own, shape in shapes.items() if shape})
         self._first = self._earlier.values_for(model) if self._earlier else {}
 
-    def first_value(self, name: str, shape: torch.Size, weights: FirstWeights) -> torch.Tensor:
+    def first_value(self, name: str, shape: torch.Size, weights: InitialWeights) -> torch.Tensor:
         """As PEFT draws them, but from a seed that no number of ranks changes."""
         if name in self._first:
             return self._first[name][...]

@@ -19,7 +19,7 @@ from trainmaster_trainer.data.tokenizing import encode
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.renaming import missing_weight
-from trainmaster_trainer.models.weights import FirstWeights, write_tensors
+from trainmaster_trainer.models.weights import InitialWeights, write_tensors
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -61,7 +61,7 @@ class PromptAdapter:
     def _prompts(self) -> Any:
         return VirtualPrompts(self._settings, self._embedding.weight.shape[1], self._model.text_config.vocab_size)
 
-    def check_base(self, weights: FirstWeights, formats: list[str], warn: Callable[[str], None]) -> None:
+    def check_base(self, weights: InitialWeights, warn: Callable[[str], None]) -> None:
         stored = {name: tensor for name in self._matrices if (tensor := weights.stored(name))}
         if self._embedding_name not in stored:
             raise missing_weight(self._embedding_name)
@@ -75,7 +75,7 @@ class PromptAdapter:
         with torch.device("meta"):
             model.add_module(PROMPTS, self._prompts())
 
-    def first_value(self, name: str, shape: torch.Size, weights: FirstWeights) -> torch.Tensor:
+    def first_value(self, name: str, shape: torch.Size, weights: InitialWeights) -> torch.Tensor:
         value = self._drawn[name.removeprefix(f"{PROMPTS}.")]
         if self._settings.method == "p-tuning":
             return value
@@ -101,7 +101,7 @@ class PromptAdapter:
         vectors = dict(self._earlier.vectors if self._earlier else {})
         vectors |= {task.name: each() for task, each in zip(self._settings.tasks, prompts.tasks.values(), strict=True)}
         if name == "model":
-            PromptTable(self._base, self._model.sequence_length, self._tasks, vectors).write(folder)
+            PromptTable(self._base, self._model.length_limit, self._tasks, vectors).write(folder)
             self._model.tokenizer.save_pretrained(folder)
             return
         for template in self._leading:

@@ -142,7 +142,9 @@ def _messages(row: Row, turn: Any, where: str) -> list[Message]:
     if unknown := [key for key, value in turn.items() if key not in _KNOWN and value is not None]:
         if said is None and not calls:
             raise row.error(f"{where} has no content or value. Its keys are: {', '.join(turn)[:200]}.")
-        row.columns.seen.update(dict.fromkeys(f"{where.partition('[')[0]}[].{key[:64]}" for key in unknown[:20]))
+        named = {f"{where.partition('[')[0]}[].{key[:64]}": turn[key] for key in unknown[:20]}
+        row.columns.seen.update(dict.fromkeys(named))
+        row.columns.in_turns |= {name: value for name, value in named.items() if value != said}
     if role == "tool" and isinstance(said, dict):
         said = json.dumps(said, ensure_ascii=False, default=str)
     content, thought, is_masked = _content(row, said, where, role == "assistant")
@@ -190,13 +192,13 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [replace(message, is_trained=False) for message in messages]
 
 
-def conversation_of(row: Row, messages: list[Message]) -> Conversation:
+def conversation_of(row: Row, messages: list[Message], joins_systems: bool) -> Conversation:
     """With what the row's other columns add."""
     if (system := row.as_text(row.get("system"), "system")).strip() and messages:
         if messages[0].role != "system":
             messages = [Message("system", system), *messages]
-        elif messages[0].content.strip() != system.strip():
-            row.note("the system column is left out, because the chat has a system message of its own")
+        elif joins_systems and system.strip() not in messages[0].content:
+            messages = [replace(messages[0], content=f"{system}\n\n{messages[0].content}".strip()), *messages[1:]]
     tools = row.structured(row.get("tools") or row.get("functions"), "tools") or []
     tools = [row.structured(tool, "tools") for tool in tools] if isinstance(tools, list) else [None]
     if not all(isinstance(tool, dict) for tool in tools):

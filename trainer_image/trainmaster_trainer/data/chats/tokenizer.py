@@ -24,6 +24,7 @@ from trainmaster_trainer.data.tokenizing import clipped
 from trainmaster_trainer.models.description import ModelDescription
 
 _TAIL = 48  # characters before a segment that can affect its first token
+THINKING_TURNED_ON = "chats with reasoning are rendered with the template's thinking turned on"
 
 
 class ChatTokenizer:
@@ -155,6 +156,13 @@ class ChatTokenizer:
             renderer = self._fitting_renderer(replace(chat, messages=[*chat.messages, Message("assistant", "a")]))
             return self._control.encode([renderer.prompt(chat.messages)])[0]
 
+    def missing_generation_prompt(self) -> str:
+        """What opens an assistant's turn, if the template does not write that when it is asked to."""
+        with contextlib.suppress(Failure, TemplateRefusal):
+            chat = Conversation([Message("user", "a"), Message("assistant", "a")], None, {})
+            return self._fitting_renderer(chat).stops.opening
+        return ""
+
     def stop_tokens(self) -> list[int]:
         """Those that the template ends an answer and a call in. None of either if it cannot render one."""
         found = []
@@ -187,7 +195,5 @@ def _texts(segments: list[Segment]) -> Iterator[str]:
 def _notes(renderer: Renderer, options: Json) -> set[str]:
     notes = {f"the chat template has no option {name[:64]}" for name in options if name not in renderer.template}
     if renderer.form.turns_thinking_on:
-        notes.add("chats with reasoning are rendered with the template's thinking turned on; do the same at inference")
-    if renderer.stops.opening:
-        notes.add(f"the chat template has no generation prompt, so at inference add {renderer.stops.opening[:80]!r}")
+        notes.add(THINKING_TURNED_ON)
     return notes

@@ -12,11 +12,15 @@ from trainmaster_trainer.storage.layout import without_outputs
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath, describe_missing
 
-NOT_DATA = "not data"
+NOT_DATA, PROGRAM = "not data", "a program or its settings"
+UNKNOWN_TYPE, NO_SPLIT = "of an unknown type", "of no split"
 _BESIDE_DATA = re.compile(
     r"(^|/)(\.|~\$|__macosx/|((readme|licen[sc]e)(\.(md|txt|rst))?|_success|dataset_(infos?|dict)\.json)$)",
     re.IGNORECASE,
 )
+_NEVER_ROWS = re.compile(r"(\.(png|jpe?g|gif|svg|md5|sha\d+|crc|lock|cff|bib|pyc)|(sha\d+|md5)sums)$", re.IGNORECASE)
+_PROGRAM = re.compile(r"\.(py|ipynb|sh|ya?ml|toml)$", re.IGNORECASE)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|test(ing)?|eval(uation)?)(?![a-z])")
 _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}")
 
 
@@ -25,6 +29,7 @@ class Selection:
     files: list[StoragePath]
     left_out: dict[StoragePath, str] = field(default_factory=dict)
     folder: StoragePath | None = None
+    doubtful: list[StoragePath] = field(default_factory=list)  # left out, though they may be meant as data
 
 
 def find_files(entry: DataSource, spec_field: str, role: str, volumes: dict[str, str]) -> Selection:
@@ -57,16 +62,39 @@ def _of_folder(folder: StoragePath, entry: DataSource, spec_field: str, role: st
             own = {f"{prefix}{each['filename']}" for each in listed}
             left_out |= {other: NOT_DATA for other in files if other.startswith(prefix) and other not in own}
     for name in (name for name in files if name not in left_out and not (entry.file_type or type_of(files[name]))):
-        left_out[name] = "of an unknown type; set fileType, or name it by itself"
+        left_out[name] = NOT_DATA if _NEVER_ROWS.search(name) else PROGRAM if _PROGRAM.search(name) else UNKNOWN_TYPE
     splits = _splits([name for name in files if name not in left_out], "dataset_dict.json" in files)
     wanted = _wanted_splits(set(splits.values()), entry, spec_field, role)
     left_out |= {
-        name: f"of the split {split}" if split else "of no split"
-        for name, split in splits.items()
-        if split not in wanted
+        name: f"of the split {split}" if split else NO_SPLIT for name, split in splits.items() if split not in wanted
     }
-    chosen = [file for name, file in files.items() if name not in left_out]
-    return Selection(chosen, {files[name]: reason for name, reason in left_out.items()}, folder)
+    chosen = [name for name in files if name not in left_out]
+    is_declared = "dataset_dict.json" in files or any(map(_SHARD.match, splits))
+    kin = {_apart_from_its_split(name) for name in chosen if splits[name]}
+
+    def is_doubtful(name: str) -> bool:
+        """`datasets` takes any name with such a word for a split's, as it does dev-ops.jsonl."""
+        if name not in splits:
+            return left_out[name] == UNKNOWN_TYPE
+        if not splits[name]:
+            return not (entry.split or role == "validation") or not (is_declared or "" in kin)
+        is_plain = _apart_from_its_split(name) in ("", *kin)
+        return not (is_declared or entry.split or (kin and is_plain))
+
+    reasons = {files[name]: reason for name, reason in left_out.items()}
+    return Selection(
+        [files[name] for name in chosen], reasons, folder, [files[name] for name in filter(is_doubtful, left_out)]
+    )
+
+
+def _apart_from_its_split(name: str) -> str:
+    """Empty for test-00.jsonl and test/any.jsonl, and alike for squad_train.json and squad_dev.json."""
+    *folders, own = name.lower().split("/")
+    if any(map(_SPLIT_WORD.fullmatch, folders)):
+        return ""
+    return re.sub(
+        r"[\W\d_]|(?<![a-z])of(?![a-z])", "", _SPLIT_WORD.sub("", " ".join([*folders, own.partition(".")[0]]))
+    )
 
 
 def _splits(names: list[str], is_saved: bool) -> dict[str, str]:

@@ -18,6 +18,7 @@ from trainmaster_trainer.data.files.plain_text import read_lines, read_pieces
 from trainmaster_trainer.data.files.tables import read_table
 from trainmaster_trainer.data.files.types import TYPES, compression_of, decompressed, type_of
 from trainmaster_trainer.data.rows import Columns, Row, without_columns
+from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.paths import StoragePath
 
 
@@ -31,8 +32,8 @@ class FileSource:
     def files(self) -> list[StoragePath]:
         return self.selection.files
 
-    def contents(self) -> dict[str, str]:
-        return {file.location: file.digest() for file in self.files}
+    def contents(self, digests: Digests) -> dict[str, str]:
+        return dict(zip((file.location for file in self.files), digests.of(self.files), strict=True))
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         return without_columns(self._of_split(shapes, whole_texts), self.entry.ignore_columns, self.field)
@@ -105,5 +106,5 @@ class FileSource:
             return read_columnar(kind, content, name)
         text = self._decoded(content)
         if kind in ("csv", "tsv"):
-            return read_table(text, name, self.entry.delimiter, "\t" if kind == "tsv" else ",", is_header)
+            return read_table(text, name, self.entry, "\t" if kind == "tsv" else ",", is_header)
         return read_lines(text, name) if kind == "text" else read_json(text, name)

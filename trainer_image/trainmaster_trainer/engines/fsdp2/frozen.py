@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from trainmaster_trainer.data.batches import MicroBatch
-from trainmaster_trainer.data.examples import Draw
+from trainmaster_trainer.data.examples import SampleRef
 from trainmaster_trainer.engines.base import EngineInputs
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.outputs import Outputs
@@ -34,7 +34,7 @@ class ShardedFrozenModel:
             batch = self._batching.collate(batch.groups).to(self._device)
         return self._sharded.root(batch, lambda outputs: outputs)
 
-    def passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Batch, Outputs]]:
+    def passes(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, Outputs]]:
         for batch in self._batching.rank_batch(draws).micro_batches:
             liveness.tick()
             yield (moved := batch.to(self._device)), self.outputs(moved)

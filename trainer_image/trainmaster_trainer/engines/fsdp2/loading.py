@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import DtensorShardOperation, _dtensor_from_local_like
 
 from trainmaster_trainer.adapters.base import Adapter, plain_name
-from trainmaster_trainer.models.weights import FirstWeights, assign, tied_groups
+from trainmaster_trainer.models.weights import InitialWeights, assign, tied_groups
 from trainmaster_trainer.runtime import liveness
 
 
@@ -19,7 +19,7 @@ def build_buffers(model: Any, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def materialize(model: Any, weights: FirstWeights | None, adapter: Adapter | None, device: torch.device) -> None:
+def materialize(model: Any, weights: InitialWeights | None, adapter: Adapter | None, device: torch.device) -> None:
     """Without weights it only allocates, for a checkpoint to be loaded into."""
     for names in tied_groups(model):
         meta = model.get_parameter(names[0])
@@ -36,7 +36,7 @@ def materialize(model: Any, weights: FirstWeights | None, adapter: Adapter | Non
 
 
 def _first_value(
-    name: str, meta: torch.Tensor, weights: FirstWeights, adapter: Adapter | None, device: torch.device
+    name: str, meta: torch.Tensor, weights: InitialWeights, adapter: Adapter | None, device: torch.device
 ) -> torch.Tensor:
     own = {"device": device, "dtype": meta.dtype, "copy": True, "memory_format": torch.contiguous_format}
     if adapter and (meta.requires_grad or plain_name(name) in adapter.quantized):

@@ -19,7 +19,6 @@ from trainmaster_trainer.engines.fsdp2.sharding import shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
 from trainmaster_trainer.models.anatomy import expert_modules, find_blocks, is_inside, towers
-from trainmaster_trainer.objectives.balancing import balancing_weight
 
 
 class ShardedModel:
@@ -71,7 +70,7 @@ class ShardedModel:
         compiled, dynamic = inputs.compiled, inputs.shapes_vary
         recomputation = inputs.plan.activation_checkpointing
         if self._experts:
-            self.root.routing = Routing(self.module, self._experts, bool(balancing_weight(inputs.model.text_config)))
+            self.root.routing = Routing(self.module, self._experts, bool(inputs.model.balancing_weight))
         blocks = find_blocks(self.module)
         self.blocks = Blocks(blocks, recomputation, compiled, dynamic, self.is_packed, self.root.routing)
         self.root.token_loss = ChunkedLoss(self.root.head.loss, compiled, dynamic)

@@ -51,9 +51,9 @@ class Routing:
                     module.forward = partial(_noting_logits, self._seen, index, _forward_of(module))
 
     def returning(self, forward: Forward) -> Forward:
-        """Goes directly around a block, and makes what was seen part of its result."""
+        """Wraps a block before it is compiled or recomputed, and adds its routing to its result."""
         return partial(_returning, self._seen, forward)
 
     def collecting(self, forward: Forward) -> Forward:
-        """Goes around everything else, and takes it out again."""
+        """Wraps the compiled or recomputed block, and moves the routing from its result into `found`."""
         return partial(_collecting, self.found, forward)

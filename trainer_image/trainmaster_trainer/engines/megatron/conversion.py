@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 
 from trainmaster_trainer.engines.megatron.families import megatron_family
 from trainmaster_trainer.engines.megatron.naming import WeightMap
-from trainmaster_trainer.models.weights import FirstWeights
+from trainmaster_trainer.models.weights import InitialWeights
 
 # Transformer Engine keeps a norm inside the linear layer that follows it.
 _FUSED_NORMS = {
@@ -54,7 +54,7 @@ class Converter:
         ]
 
     @torch.no_grad()
-    def load(self, weights: FirstWeights) -> None:
+    def load(self, weights: InitialWeights) -> None:
         rank = self._tensor_group.rank()
         for name, parameter in self._parameters.items():
             mapping = self._mapping(name)

@@ -7,12 +7,18 @@ import shlex
 from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
 from trainmaster.planning.presets import PRESETS
+from trainmaster_trainer.data.formats import Style, prompt_of
+from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.output.pages.facts import RunFacts
 from trainmaster_trainer.output.pages.rendering import render
 
 _SHOWN = re.compile(
     r"task|(lora|preference|distillation|optimizer)(\.|$)|training\.(globalBatchSize|seed)|model\.config\."
 )
+_BLANKS = Row({name: name.upper() for name in ("context", "question", "instruction", "prompt")}, "", Columns({}))
+_FRAMES = {
+    each: prompt_of(_BLANKS, each, Style(reads_extras=False)) for each in ("squad", "alpaca", "prompt-completion")
+}
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
 
 
@@ -61,6 +67,7 @@ def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: i
         commit=commit,
         sources=[each["source"] for each in sources],
         settings={key: value for key, value in run.settings.items() if _SHOWN.match(key)},
+        prompts=[_FRAMES[each] for each in run.record.get("formats", ()) if each in _FRAMES],
         auto_class=auto_class,
         labels=labels,
         name=json.dumps(name),

@@ -8,7 +8,7 @@ from trainmaster.api.base import Json
 from trainmaster_trainer.output.launches import read_launches
 from trainmaster_trainer.output.metric_lines import read_lines
 from trainmaster_trainer.output.record import find_run
-from trainmaster_trainer.output.scores import headlines, read_scores
+from trainmaster_trainer.output.scores import direction, headlines, interval_text, read_scores
 from trainmaster_trainer.output.settings import flat_settings
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -36,14 +36,15 @@ class Score:
     name: str
     before: float | None
     after: float | None
+    change: Json | None = None
 
     @property
     def direction(self) -> int:
-        """1 if it got better, -1 if worse, and 0 if it is the same or neither is better."""
-        if self.before is None or self.after is None or self.name in ("chosenReward", "rejectedReward"):
-            return 0
-        rise = (self.after > self.before) - (self.after < self.before)
-        return -rise if self.name.lower().endswith(("loss", "load")) else rise
+        return direction(self.name, self.change)
+
+    @property
+    def interval(self) -> str:
+        return interval_text(self.change)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class RunFacts:
     @classmethod
     def read(cls, root: StoragePath) -> "RunFacts":
         steps = [entry for _, entry in read_lines(root) if entry]
-        return cls(root, find_run(root), steps, read_scores(root), read_launches(root))
+        record = find_run(root)
+        return cls(root, record.to_json() if record else {}, steps, read_scores(root), read_launches(root))
 
     @cached_property
     def settings(self) -> Json:
@@ -69,7 +71,25 @@ class RunFacts:
         if not after and "result" in self.record:  # it was trained before there was an evaluation.json
             step = self.record["result"].get("weightsStep")
             after = next((validation_metrics(line) for line in self.steps if line["step"] == step), {})
-        return [Score(name, before.get(name), after.get(name)) for name in headlines(before, after)]
+        change = self.evaluation.get("change", {})
+        return [Score(name, before.get(name), after.get(name), change.get(name)) for name in headlines(before, after)]
+
+    @property
+    def scored_rows(self) -> str:
+        return "rows that may be in the training data" if self.settings.get("data.allowOverlap") else "held-out rows"
+
+    @property
+    def verdict(self) -> str:
+        """As a sentence."""
+        name, word = self.evaluation.get("decidedBy"), self.evaluation.get("verdict")
+        score = next((each for each in self.scores if each.name == name), None)
+        if not (score and score.before is not None and score.after is not None):
+            return "It finished, with " + (f"no {name}" if name else "nothing") + " measured before and after"
+        went = f"{name} went from {score.before:.4g} to {score.after:.4g}"
+        if word != "unclear":
+            return f"The model got {word}: {went}"
+        why = "another score went the other way" if score.direction else "that may be chance"
+        return f"It is unclear whether training helped: {went}, and {why}"
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A validation metric begins at step 0."""

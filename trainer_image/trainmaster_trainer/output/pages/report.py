@@ -24,11 +24,7 @@ def _verdict(run: RunFacts, outcome: Outcome) -> tuple[str, str]:
     """A sentence, and how to colour it."""
     if outcome.cause is not Reason.COMPLETED:
         return f"It failed: {outcome.reason}", "worse"
-    if not (compared := [score for score in run.scores if None not in (score.before, score.after)]):
-        return "It finished, with nothing measured before and after", "same"
-    first = compared[0]
-    word, tone = {1: ("better", "better"), -1: ("worse", "worse"), 0: ("no better", "same")}[first.direction]
-    return f"The model got {word}: {first.name} went from {first.before:.4g} to {first.after:.4g}", tone
+    return run.verdict, run.evaluation.get("verdict", "unclear")
 
 
 def _shortened(sample: dict[str, str]) -> dict[str, str]:

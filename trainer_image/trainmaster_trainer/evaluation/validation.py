@@ -1,0 +1,156 @@
+"""The objective's metrics on held-out rows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from trainmaster.api.objectives import Preference
+from trainmaster.api.spec import Spec
+from trainmaster_trainer.data.corpus import Corpus
+from trainmaster_trainer.data.examples import IGNORED, Dataset, Example, Group, GroupSize, SampleRef
+from trainmaster_trainer.engines.base import Engine
+from trainmaster_trainer.evaluation.intervals import Measurement, jackknife
+from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.objectives.base import Counts, Objective
+from trainmaster_trainer.objectives.classification import ClassificationLoss
+from trainmaster_trainer.output.scores import digest
+
+GiveUp = Callable[[], bool]  # all ranks call it before each batch
+# An interval needs the sums of each row, and each costs a pass. So more rows than this are taken in as many parts.
+_MOST_PARTS = 64
+_LABELS_COUNTED = 10_000
+
+
+def _sums(engine: Engine, draws: Sequence[SampleRef], batch_size: int, give_up: GiveUp) -> np.ndarray | None:
+    sums = np.zeros(engine.objective.width)
+    for start in range(0, len(draws), batch_size):
+        if give_up():
+            return None
+        sums += engine.evaluate(engine.batching.rank_batch(draws[start : start + batch_size]))
+    return sums
+
+
+def _draws(dataset: Dataset) -> list[SampleRef]:
+    return [SampleRef(dataset, index) for index in range(len(dataset))]
+
+
+def evaluate(engine: Engine, dataset: Dataset, batch_size: int, give_up: GiveUp) -> dict[str, float] | None:
+    """None if it gave up."""
+    if (sums := _sums(engine, draws := _draws(dataset), batch_size, give_up)) is None:
+        return None
+    return engine.objective.metrics(sums.tolist(), engine.objective.total_counts(draw.size() for draw in draws))
+
+
+def _parts(dataset: Dataset) -> list[list[SampleRef]]:
+    draws, count = _draws(dataset), min(len(dataset), _MOST_PARTS)
+    return [
+        draws[start:end] for start, end in itertools.pairwise(len(draws) * each // count for each in range(count + 1))
+    ]
+
+
+def _measurement(objective: Objective, parts: list[list[SampleRef]], sums: list[np.ndarray], key: str) -> Measurement:
+    counts = [Counter[str]() for _ in parts]
+    for own, part in zip(counts, parts, strict=True):
+        for draw in part:
+            own.update(objective.counts(draw.size()))
+
+    def metrics(total: np.ndarray) -> dict[str, float]:
+        divisors: Counts = {
+            name: max(1, round(value)) for name, value in zip(counts[0], total[objective.width :], strict=True)
+        }
+        return objective.metrics(total[: objective.width].tolist(), divisors)
+
+    table = np.hstack([sums, [[own[name] for name in counts[0]] for own in counts]])
+    return jackknife(table, metrics, sum(map(len, parts)), key)
+
+
+@dataclass(frozen=True)
+class _WithoutVirtualTokens:
+    dataset: Dataset
+    vocabulary: int
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return tuple(each.size for each in self.group(index, epoch))
+
+    def group(self, index: int, epoch: int) -> Group:
+        (example,) = self.dataset.group(index, epoch)
+        tokens, trained = np.append(example.tokens, example.targets[-1]), np.append(False, example.targets != IGNORED)
+        return (Example.next_token(tokens[tokens < self.vocabulary], trained[tokens < self.vocabulary]),)
+
+
+@dataclass(frozen=True)
+class Validation:
+    spec: Spec
+    model: ModelDescription
+    corpus: Corpus
+    contents: dict[str, str]  # digests of the run's models, by their fields
+
+    @cached_property
+    def rows_key(self) -> str:
+        """Of all that decides what the scores mean. A label's do not depend on how its text is tokenized."""
+        spec, tokens = self.spec, xxhash.xxh3_64()
+        for example in (each for draw in _draws(self._rows) if not spec.kind.classifies for each in draw.group()):
+            tokens.update(example.tokens.tobytes() + example.targets.tobytes())
+        objective = spec.distillation or (spec.preference or Preference() if spec.kind.examples_per_row > 1 else None)
+        against = [spec.second_model[0]] if spec.second_model else ["model.source", "lora.from"] if objective else []
+        rows = self.corpus.held_out_key if spec.kind.classifies else tokens.hexdigest()
+        return digest(rows, objective and objective.to_json(), [self.contents.get(field) for field in against])
+
+    @cached_property
+    def _rows(self) -> Dataset:
+        assert self.corpus.validation
+        return self.corpus.validation
+
+    def metrics(self, engine: Engine, give_up: GiveUp) -> dict[str, float] | None:
+        """In the fewest passes."""
+        return evaluate(engine, self._rows, self.corpus.batch_size, give_up)
+
+    def in_parts(
+        self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None
+    ) -> tuple[dict[str, float], Measurement] | None:
+        """The same, and what an interval needs."""
+        parts, sums, objective = _parts(rows or self._rows), [], engine.objective
+        for part in parts:
+            if (own := _sums(engine, part, self.corpus.batch_size, give_up)) is None:
+                return None
+            sums.append(own)
+        counts = objective.total_counts(draw.size() for part in parts for draw in part)
+        return objective.metrics(np.sum(sums, axis=0).tolist(), counts), _measurement(
+            objective, parts, sums, self.rows_key
+        )
+
+    def baseline(self, engine: Engine, give_up: GiveUp) -> Measurement | None:
+        """What a user would have without this job. Random weights that it adds would be too easy to beat."""
+        spec, model = self.spec, self.model
+        if model.classifies and not model.has_adapters_head and (model.has_new_head or not spec.model.pretrained):
+            return self._of_guessing()
+        plain = _WithoutVirtualTokens(self._rows, model.text_config.vocab_size) if spec.prompt_learning else None
+        if (found := self.in_parts(engine, give_up, plain)) is None:
+            return None
+        measured = found[1]
+        is_own_reference = not (spec.second_model or (spec.preference and not spec.preference.uses_reference))
+        if "rewardAccuracy" in measured.scores and is_own_reference:  # every pair is a tie, however 16 bits round it
+            measured.scores["rewardAccuracy"] = 0.5
+            measured.values["rewardAccuracy"] = [0.5] * len(measured.values["rewardAccuracy"])
+        return measured
+
+    def _of_guessing(self) -> Measurement:
+        """Always the commonest class of the training rows."""
+        train, classes = self.corpus.train, self.model.config.num_labels
+        seen = [train.draw(position).size()[0].label or 0 for position in range(min(train.epoch_size, _LABELS_COUNTED))]
+        counts, objective, parts = (
+            np.bincount(seen, minlength=classes) + 0.5,
+            ClassificationLoss(classes),
+            _parts(self._rows),
+        )
+        labels = ([draw.size()[0].label or 0 for draw in part] for part in parts)
+        sums = [objective.sums_of_guessing(counts / counts.sum(), each) for each in labels]
+        return _measurement(objective, parts, sums, self.rows_key)

@@ -1,0 +1,1 @@
+"""One run, from a rank's assignment to its result. main.py shows the whole of it."""

@@ -1,0 +1,95 @@
+"""Builds the trainer, from where the run starts."""
+
+from dataclasses import replace
+from functools import partial
+
+from trainmaster_trainer.evaluation.validation import Validation
+from trainmaster_trainer.output.checkpoints import Saved, TrainerState
+from trainmaster_trainer.output.compiled import CompileCache
+from trainmaster_trainer.output.metric_lines import last_logged_step
+from trainmaster_trainer.output.metrics import MetricsLog, rewind_log
+from trainmaster_trainer.output.profiles import Profiler
+from trainmaster_trainer.output.saving import Saver
+from trainmaster_trainer.run.models import build_engine
+from trainmaster_trainer.run.planning import require_variables
+from trainmaster_trainer.run.resume import Fresh, Resume
+from trainmaster_trainer.run.state import Run
+from trainmaster_trainer.training.callbacks import Callback, CollectGarbage, KeepCompiledCode, LogLaunch, Profiling
+from trainmaster_trainer.training.progress import ProgressLog
+from trainmaster_trainer.training.save_policy import SavePolicy
+from trainmaster_trainer.training.trainer import Trainer
+from trainmaster_trainer.training.validating import Validator
+
+
+def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Trainer:
+    job, world, reporter, results, recorder = run.job, run.world, run.reporter, run.results, run.recorder
+    spec, plan, output, corpus = job.spec, results.plan, results.output, run.corpus
+    require_variables(plan, run.options, world)
+    saved, exported = start.checkpoint if isinstance(start, Resume) else None, results.exported_step()
+    state, lost = run.as_own(saved.state if saved else TrainerState()), _rewind(run, saved, exported)
+    if isinstance(start, Resume) and start.left_over:
+        corpus = replace(corpus, left_over=(state.step + 1, start.left_over))
+    world.on_leader(lambda: run.trackers.start(spec, recorder.launch.to_json(), output.root, reporter.warn))
+    if not saved:
+        run.evaluator.before_training()
+
+    callbacks: list[Callback] = [Profiling(profiler), LogLaunch(run.launch_log, world), CollectGarbage()]
+    if plan.compiled:
+        (cache := CompileCache(output, world)).restore()
+        callbacks.append(KeepCompiledCode(cache))
+    engine = build_engine(run, corpus, saved.folder if saved else None)
+    if saved:
+        reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
+    rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
+    log = MetricsLog(output, run.trackers, rewind) if world.is_leader else None
+    saver = Saver(results.checkpoints, recorder, engine, spec.checkpoints.background, world, reporter)
+    return Trainer(
+        engine=engine,
+        corpus=corpus,
+        checkpointer=SavePolicy(spec, plan, corpus, results.checkpoints, saver),
+        validator=Validator(
+            Validation(spec, job.model, corpus, job.identity.contents), run.evaluator, engine, reporter
+        ),
+        results=results,
+        progress=ProgressLog.of(log, spec, job.model.shape, corpus.max_steps, world, reporter),
+        stop=run.stop,
+        state=state,
+        callbacks=callbacks,
+        reached_before=state.step + lost,
+    )
+
+
+def _rewind(run: Run, saved: Saved | None, exported: int) -> int:
+    """Goes back to the checkpoint, and says so if the run had got further. Returns the steps that this job loses."""
+    reporter, recorder, store, step = (
+        run.reporter,
+        run.recorder,
+        run.results.checkpoints,
+        saved.state.step if saved else 0,
+    )
+    record, launch = recorder.record, recorder.launch
+    logged = run.world.on_leader(lambda: last_logged_step(run.results.output.root))
+    if exported > (store.latest.state.step if store.latest else 0):
+        start = f"goes back to step {step + 1}" if step else "starts again from step 1"
+        warning = (
+            f"The output holds a result of step {exported}, but no checkpoint of it, so training {start}. That "
+            "result stays until the new one is whole. To build on it instead, name it as model.source of a new job."
+        )
+    elif logged and record.history and not step:
+        warning = f"No checkpoint of the {logged} steps so far exists, so training starts again from step 1."
+    else:
+        warning = None
+    store.go_on_from(saved, reporter.warn)
+    if warning:
+        reporter.warn(warning)
+    reporter.report.checkpoints = store.reported()
+    if launch.steps_down or launch.compile_failure:  # until a step is trained, it gains only what the next must know
+        record.planned_for, record.steps_down = launch.planned_for, launch.steps_down
+        record.compile_failure = launch.compile_failure
+    run.world.on_leader(recorder.write)
+    recorder.rewind(step, saved.run if saved else None)
+    # The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too.
+    is_same_job = run.earlier and run.earlier.job == launch.job
+    lost = max(0, max(logged, run.options.last_step) - step) if is_same_job else 0
+    reporter.report.lost_steps = launch.lost_steps = launch.lost_steps + lost
+    return lost

@@ -1,0 +1,152 @@
+"""Finds a job's inputs, and sums up what makes this run the run that it is."""
+
+import hashlib
+from dataclasses import dataclass
+
+from trainmaster.api.base import Json
+from trainmaster.api.identity import run_settings
+from trainmaster.api.spec import Spec
+from trainmaster.planning.presets import PRESETS, model_location
+from trainmaster_trainer.adapters.base import Adapter
+from trainmaster_trainer.adapters.choice import adapter_for
+from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
+from trainmaster_trainer.adapters.prompts import table
+from trainmaster_trainer.data.sources import TokenSource
+from trainmaster_trainer.models.chat_template import read_chat_template
+from trainmaster_trainer.models.description import ModelDescription, describe_model
+from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.second import describe_second
+from trainmaster_trainer.objectives.balancing import with_balancing
+from trainmaster_trainer.run.inputs import Input, find_inputs
+from trainmaster_trainer.storage.digests import Digests, SampledDigests
+from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.markers import FORMAT_VERSION
+from trainmaster_trainer.storage.paths import StoragePath
+
+
+@dataclass(frozen=True)
+class Identity:
+    model: ModelFiles | None
+    tokenizer: ModelFiles | None
+    inputs: list[Input]
+    pins: dict[str, str]  # hub branch -> the commit that it had when the run began
+    contents: dict[str, str]
+    earlier_prompts: StoragePath | None
+    second: ModelFiles | None  # a teacher, or a stated reference
+    chat_template: str | None  # if the spec gives its location
+    earlier_adapter: ModelFiles | None
+    digests: Digests
+    is_earlier_run: bool  # an earlier release began it, so it keeps the defaults of that
+
+    @property
+    def whole_digests(self) -> dict[str, str]:
+        return {location: entry["digest"] for location, entry in self.digests.found.items()}
+
+    def check_adapters_base(self, spec: Spec) -> None:
+        if (base := self.model) and self.earlier_adapter and spec.lora and not spec.lora.allow_other_base:
+            sampled = SampledDigests(self.digests.found)
+            check_base(
+                self.earlier_adapter,
+                base,
+                lambda began: base.identity(sampled if began < FORMAT_VERSION else self.digests),
+            )
+
+    def fetch(self) -> None:
+        """Called on one rank of each node, so that the others find the files there."""
+        for files in filter(None, (self.model, self.tokenizer, self.second)):
+            files.fetch_description()
+        if self.earlier_adapter and (self.earlier_adapter.fetch_description() / "adapter_config.json").exists():
+            self.earlier_adapter.fetch_weights("adapter_model.safetensors")
+
+    def with_weights(self, spec: Spec) -> list[ModelFiles]:
+        return [files for files in (self.second, self.model if spec.model.pretrained else None) if files]
+
+    def describe(self, spec: Spec) -> ModelDescription:
+        folder = self.model.fetch_description() if self.model else None
+        model = describe_model(spec, folder, self.tokenizer, self.chat_template)
+        if self.is_earlier_run:
+            return model
+        if self.earlier_adapter:
+            model = inherit(model, self.earlier_adapter, has_stated_template=bool(spec.data.chat_template))
+        return with_balancing(spec, model)
+
+    def adapter(self, spec: Spec, model: ModelDescription) -> Adapter | None:
+        return adapter_for(spec, model, self.model, self.earlier_prompts, self.earlier_adapter)
+
+    def describe_second(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
+        return describe_second(spec, model, self.second) if self.second else None
+
+    def tokenizing_settings(self, spec: Spec, model: ModelDescription) -> object:
+        """Besides a source's own settings and contents, all that decides how its rows become tokens."""
+        return [
+            spec.task,
+            self.contents,
+            spec.model.config,
+            model.sequence_length if spec.kind.reads_documents else model.length_limit,
+            spec.data.chat_template,
+            spec.data.overlong,
+            spec.data.format_options,
+            spec.data.special_tokens,
+            *(spec.model.add_tokens or ()),
+            *(spec.data.labels or ()),
+            *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),
+        ]
+
+    def fingerprint(self, spec: Spec, engine: str, sequence_length: int) -> Json:
+        """What decides each step's examples and the shape of the state. Keys are what OutputConflict shows."""
+        entries = run_settings(spec) | self.contents
+        entries |= {"parallelism.engine": engine, "training.sequenceLength": sequence_length}
+        for item in self.inputs:
+            entries |= {f"the content of {name}": digest for name, digest in item.contents.items()}
+        return entries
+
+
+def _pinned(
+    field: str, location: str, revision: str | None, volumes: dict[str, str], pins: dict[str, str]
+) -> ModelFiles:
+    """A branch that has moved since the run began is still read at its commit of then."""
+    pin = f"model {location}@{revision or 'main'}"
+    files = ModelFiles(f"spec.{field}", location, volumes, pins.get(pin, revision)).pinned()
+    if files.revision:
+        pins[pin] = files.revision
+    return files
+
+
+def find_model(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> ModelFiles | None:
+    location = model_location(spec.model)
+    return _pinned("model.source", location, spec.model.revision, volumes, pins) if location else None
+
+
+def find_identity(
+    spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, str], digests: Digests, is_earlier_run: bool = False
+) -> Identity:
+    pins, preset = dict(earlier_pins), spec.model.preset
+    inputs = find_inputs(spec, volumes, pins, digests, is_earlier_run)
+    model = tokenizer = find_model(spec, volumes, pins)
+    contents = {"model.source": model.identity(digests)} if model else {"model.preset": str(preset)}
+    needs_tokenizer = any(not isinstance(item.source, TokenSource) or str(preset).startswith("bert") for item in inputs)
+    default = PRESETS[preset].tokenizer if preset and not model and needs_tokenizer else None
+    if location := spec.model.tokenizer or default:
+        tokenizer = _pinned("model.tokenizer", location, None, volumes, pins)
+        contents["model.tokenizer"] = tokenizer.identity(digests)
+    earlier = None
+    if spec.prompt_learning and spec.prompt_learning.restore_from:
+        earlier = locate(spec.prompt_learning.restore_from, volumes)
+        earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
+        table.PromptTable.read(earlier)
+        contents["promptLearning.restoreFrom"] = "".join(digests.of([earlier / name for name in table.FILES]))
+    second = None
+    if spec.second_model:
+        field, stated = spec.second_model
+        second = _pinned(field, stated.source, stated.revision, volumes, pins)
+        contents[field] = second.identity(digests)
+    template = None
+    if location := spec.data.template_location:
+        template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
+        contents["the content of data.chatTemplate"] = hashlib.sha256(template.encode()).hexdigest()[:16]
+    adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
+    if adapter:
+        contents["lora.from"] = adapter.identity(digests)
+    return Identity(
+        model, tokenizer, inputs, pins, contents, earlier, second, template, adapter, digests, is_earlier_run
+    )

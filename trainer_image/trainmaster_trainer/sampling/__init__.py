@@ -1,0 +1,1 @@
+"""Writes answers with a model, for evaluation and for `trainmaster generate`."""

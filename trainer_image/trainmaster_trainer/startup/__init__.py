@@ -1,1 +1,0 @@
-"""A rank's entry point, and the steps from its assignment to a training loop."""
