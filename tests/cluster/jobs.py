@@ -30,7 +30,7 @@ def reasons(status):
 
 def endless_job(name="demo", faults=None, step_seconds=0.2, **changes):
     """It trains slowly, as if it waited for a GPU, until the test lowers maxSteps."""
-    slow = {"*": [["sleep_at", "training.loop:Loop._train", None, step_seconds]]}
+    slow = {"*": [["sleep_at", "training.trainer:Trainer.train_step", None, step_seconds]]}
     settings = {"training": {"maxSteps": 100_000}, "checkpoints": {"everySteps": 5}}
     return tiny_job(name, **merged(settings, changes), env=with_faults(slow | (faults or {})))
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.jobs import reasons, tiny_job
 from tests.support.jobs import with_faults, write_rows
+from tests.support.marks import in_acceptance
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -20,7 +21,10 @@ def gpus(cluster):
     cluster.advertise_gpus(node1="NVIDIA-L4", node2="NVIDIA-L4")
 
 
-def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team, train, data, outputs):
+@pytest.mark.parametrize(
+    "cases", [("token", "large"), in_acceptance(("path", "row", "tools", "conflict"))], ids="-".join
+)
+def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team, train, data, outputs, cases):
     hub = cluster.spawn(
         sys.executable, "-m", "tests.support.hub", "10.200.0.1", 8099, "org/gated", data / "llama", "hf_right"
     )
@@ -53,6 +57,7 @@ def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team,
         "conflict": ("OutputConflict", {}),
         "large": ("DoesNotFit", {"model": {"source": "pvc://models/large"}}),
     }
+    jobs = {name: jobs[name] for name in cases}
     for name, (_, changes) in jobs.items():
         job = tiny_job(name, **ON_A_GPU, **changes, output={"location": f"pvc://models/{name}"})
         job["spec"]["podTemplate"]["spec"] |= {"runtimeClassName": "nvidia", "nodeSelector": {"pool": "not-yet-up"}}
@@ -62,7 +67,7 @@ def test_what_cannot_work_fails_by_name_and_no_pod_asks_for_a_gpu(cluster, team,
     assert {name: (status["reason"], reasons(status)) for name, status in statuses.items()} == {
         name: (reason, []) for name, (reason, _) in jobs.items()
     }
-    assert "leaves out the tool" in statuses["tools"]["message"]
+    assert "tools" not in cases or "leaves out the tool" in statuses["tools"]["message"]
     assert "nvidia.com/gpu" not in json.dumps([pod["spec"]["containers"] for pod in team.items("pods")])
 
 
@@ -76,7 +81,7 @@ def test_a_preparation_that_meets_everything_ends_well_and_health_is_right_throu
 
         return team.wait("demo", reached)
 
-    held = with_faults({"*": [["wait_for_file_at", "startup.preparing:load_corpus", "/volumes/models/go"]]})
+    held = with_faults({"*": [["wait_for_file_at", "run.prepare:load_data", "/volumes/models/go"]]})
     team.apply(tiny_job(**ON_A_GPU, env=held, runPolicy={"backoffLimit": 0}))
     preparing(1)
     (pod,) = team.items("pods")
@@ -113,7 +118,7 @@ def test_a_cached_model_is_read_only_and_all_seconds_held_are_in_a_stage(cluster
     cluster.helm_install(jobs={"modelCache": "hub-models"})
     faults = {
         "*": [["cpu_for_a_gpu"], ["sleep_at", "engines.fsdp2.engine:Fsdp2Engine.step", None, 1]],
-        "1.0": [["signal_at", "training.loop:Loop._train", 6, 9]],
+        "1.0": [["signal_at", "training.trainer:Trainer.train_step", 6, 9]],
     }
     variables = {"HF_ENDPOINT": "http://10.200.0.1:8099", "HF_TOKEN": "hf_right", "HF_HUB_DISABLE_TELEMETRY": "1"}
     job = tiny_job(

@@ -127,7 +127,9 @@ def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_lo
 ):
     queue()
     job = endless_job(
-        resources=ALL_THE_QUOTA, runPolicy={"launcher": launcher, "backoffLimit": 0}, checkpoints={"everySteps": None}
+        resources=ALL_THE_QUOTA,
+        runPolicy={"launcher": launcher, "backoffLimit": 0, "restartsInPlace": 0},
+        checkpoints={"everySteps": None},
     )
     team.apply(labelled(job, queue_name="research"))
     team.reach_step("demo", 3)

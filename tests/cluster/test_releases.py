@@ -12,6 +12,7 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.cluster
 CRD = "trainingjobs.trainmaster.dev"
 RELEASES = sorted(folder.name for folder in STORED.iterdir())
+RANK_MODULES = {"2309f00": "trainmaster_trainer.rank", "5061f2c": "trainmaster_trainer.startup.rank"}
 
 
 def mounts_of_release(commit, folder):
@@ -28,12 +29,13 @@ def mounts_of_release(commit, folder):
     ]
 
 
-def test_a_job_whose_image_is_too_old_to_prepare_trains_as_before(team, tmp_path):
-    job = tiny_job(runPolicy={"prepare": "always"})
-    job["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"] += mounts_of_release("2309f00", tmp_path)
+@pytest.mark.parametrize("commit", RELEASES)
+def test_the_image_of_an_earlier_release_is_refused_at_once(team, tmp_path, commit):
+    job = tiny_job()
+    job["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"] += mounts_of_release(commit, tmp_path)
     team.apply(job)
-    status = team.finish("demo")
-    assert (reasons(status), status["failures"], "too old" in status["notPrepared"]) == (["Completed"], 0, True)
+    status = team.finish("demo", "Failed")
+    assert (reasons(status), "older than the operator" in status["message"]) == (["InvalidSpec"], True)
 
 
 def test_the_chart_is_installed_again_under_another_name(cluster, team, reinstalled):
@@ -68,11 +70,11 @@ def test_jobs_that_run_under_an_earlier_operator_finish_under_this_one(
         job["spec"]["output"] = {"location": f"pvc://models/{launcher}"}
         lax_team.apply(job)
         lax_team.reach_step(launcher, 1)
-        for rank in (ranks := cluster.processes("trainmaster_trainer.rank")):  # so that they do not finish first
+        for rank in (ranks := cluster.processes(RANK_MODULES[commit])):  # so that they do not finish first
             rank.suspend()
     try:
         pods = sorted(pod["metadata"]["uid"] for pod in lax_team.items("pods"))
-        assert (len(pods), len(lax_team.items("pytorchjobs")[0]["spec"]["pytorchReplicaSpecs"])) == (4, 2)
+        assert len(pods) == 4
         cluster.helm_install()
         for launcher in launchers:
             lax_team.wait(launcher, lambda status: "acceptedSpec" in status and status["phase"] == "Running")

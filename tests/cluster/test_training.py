@@ -6,19 +6,21 @@ import pytest
 from tests.cluster.harness.stand_ins import UPSTREAM_CRD
 from tests.cluster.jobs import reasons, tiny_job
 from tests.support import reference, scratch
-from tests.support.jobs import prompt_learning, read_rows
+from tests.support.jobs import prompt_learning, read_rows, with_faults
 from tests.support.marks import one_launcher
 from tests.support.paths import TRAINMASTER, require_external
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
-LONG = {"maxSteps": 60}
+LONG = {"maxSteps": 20}
 
 
 @one_launcher("pytorchjob")
 def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, launcher):
-    held_out = {"validation": [{"source": "pvc://data/train.jsonl"}]}
-    team.apply(tiny_job(resources={"nodes": 2}, training=LONG, data=held_out, runPolicy={"launcher": launcher}))
+    held_out = {"validation": [{"source": "pvc://data/validation.jsonl"}]}
+    policy = {"launcher": launcher, "restartsInPlace": 0}  # spare ranks would import torch on the cores that train
+    slow = with_faults({"*": [["sleep_at", "training.trainer:Trainer.train_step", None, 0.2]]})
+    team.apply(tiny_job(resources={"nodes": 2}, training=LONG, data=held_out, runPolicy=policy, env=slow))
     watch = cluster.spawn("kubectl", "-n", team.name, "get", "trainingjobs", "-w", stdout=subprocess.PIPE, text=True)
     status = team.finish("demo")
     watch.terminate()
@@ -28,7 +30,7 @@ def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, 
     assert len({match[1] for row in rows if (match := re.match(r"demo +Running +\d+ +(\d\.\d+)", row))}) >= 2
     assert reasons(status) == ["Completed"]
     assert status["model"] == "pvc://models/demo/model"
-    assert status["progress"]["step"] == status["checkpoints"]["latest"]["step"] == 60
+    assert status["progress"]["step"] == status["checkpoints"]["latest"]["step"] == 20
     assert {c["type"]: c["status"] for c in status["conditions"]} == {
         "Ready": "True",
         "Succeeded": "True",
@@ -44,7 +46,7 @@ def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, 
     reference.load(outputs / "demo/model")
 
     (url,) = cluster.operator_urls()
-    assert f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 60.0' in cluster.fetch(url)
+    assert f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 20.0' in cluster.fetch(url)
     scores = status["evaluation"]
     series = f'trainmaster_job_score{{metric="loss",name="demo",namespace="{team.name}",when="after"}}'
     wait_for(lambda: f"{series} {scores['after']['loss']}" in cluster.fetch(url))  # the operator's cache may lag

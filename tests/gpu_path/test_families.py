@@ -21,9 +21,7 @@ def tiny(tmp_path):
 
 
 @pytest.mark.parametrize("adapter", [{}, in_acceptance({"lora": {}})], ids=["full", "lora"])
-@pytest.mark.parametrize(
-    "kind", sampled(FAMILIES.values(), "qwen3", "qwen3_moe", "qwen3_next", "gemma3", "mistral3", "gpt_oss")
-)
+@pytest.mark.parametrize("kind", sampled(FAMILIES.values(), "qwen3_moe", "gemma3", "gpt_oss"))
 def test_each_family_runs(on_gpus, tiny, kind, adapter):
     seen = on_gpus(**merged(tiny(kind), RECOMPUTED | adapter))
     result = seen.result

@@ -14,7 +14,7 @@ from tests.support import hooks
 from tests.support.jobs import manifest, merged, with_faults
 from tests.support.paths import ROOT
 from tests.support.training import PREFERENCE, SHORT_RUN
-from trainmaster.api.manifest import dump_documents
+from trainmaster.api.documents import dump_documents
 
 pytestmark = pytest.mark.null_gpu
 
@@ -65,6 +65,7 @@ def test_blocks_that_the_compiler_passes_over_are_a_warning(train):
     assert "4 of the model's 4 blocks ran uncompiled" in result.report.warnings[0]
 
 
+@pytest.mark.acceptance
 def test_a_layout_that_the_trainer_chooses_gets_its_variables(run, tmp_path):
     """The operator cannot know that this model in a folder will have a tensor split."""
     faults = with_faults({"*": [["choose_megatron_with_a_tensor_split"], ["write_variables", str(tmp_path / "seen")]]})
@@ -95,6 +96,7 @@ def test_fp8_leaves_out_the_layers_that_the_tensor_split_makes_too_narrow(on_gpu
     assert seen.result.report.warnings[0].startswith("8 of 28 layers stay in bf16")
 
 
+@pytest.mark.acceptance
 def test_a_restart_on_another_node_compiles_nothing_on_any_gpu(on_gpus, tmp_path):
     settings = merged(SCHEDULE, case(2)) | {"backend": "inductor"}
     key = {"TRAINMASTER_COMPILE_CACHE_KEY": "only ours"}

@@ -140,7 +140,7 @@ def _note_kernels(file):
         has_tf32 = backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32
         file.write_text(json.dumps([has_tf32, torch.nn.attention.current_flash_attention_impl()]))
 
-    hooks._intercept("training.loop:Loop._train", 1, None, note)
+    hooks._intercept("training.trainer:Trainer.train_step", 1, None, note)
 
 
 FLASH_ATTENTION_3 = """

@@ -7,6 +7,7 @@ import pytest
 from tests.gpu_path.checks import assert_steady
 from tests.null_gpu.observation import growth_in_steps
 from tests.support.jobs import job, merged, prompt_learning, write_rows
+from tests.support.marks import sampled
 from tests.support.training import CLASSIFY, DISTILL, PREFERENCE, pretraining
 from tests.support.trees import tree_rows
 from trainmaster.planning.gpus import CARDS
@@ -51,7 +52,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+MOSTLY_REPEATS = (
+    "h100, fp8",
+    "a100, lora",
+    "b200, pre-training",
+    "sharded, selective",
+    "replicated, fp32",
+    "megatron, data",
+)
+
+
+@pytest.mark.parametrize("name", sampled(CASES, *CASES.keys() - MOSTLY_REPEATS))
 def test_it_is_steady_and_resumes(on_gpus, name):
     settings = merged(SCHEDULE, CASES[name])
     first = on_gpus(**merged(settings, {"training": {"maxSteps": 6}}))
@@ -90,7 +101,10 @@ def planned_layouts(count):
             kind = (*stated.values(), plan.activation_checkpointing, "lora" if spec.lora else spec.task)
             recomputed = plan.activation_checkpointing
             found.setdefault(kind, case(ranks, stated, model, settings, activationCheckpointing=recomputed))
-    return [pytest.param(settings, id="-".join(map(str, kind))) for kind, settings in found.items()]
+    return [
+        pytest.param(settings, id="-".join(map(str, kind)), marks=[pytest.mark.acceptance] * (number % 3 != 1))
+        for number, (kind, settings) in enumerate(found.items())
+    ]
 
 
 @pytest.mark.parametrize("settings", planned_layouts(8))
@@ -111,7 +125,7 @@ def test_passes_of_different_trees_need_no_new_graph_and_no_wait(on_gpus, tmp_pa
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_answers_are_written_on_gpus(on_gpus, is_sharded):
     settings = {"data": {"validationFraction": 0.2}, "evaluation": {"generate": {"maxNewTokens": 3, "maxExamples": 5}}}
-    shards = ("set_constant", "startup.answering:Answering", "_is_sharded", is_sharded)
+    shards = ("set_constant", "evaluation.generation:Generation", "_is_sharded", is_sharded)
     seen = on_gpus(gpus=2, also=[shards], training={"compile": False}, **settings)
     assert ("f1" in seen.result.report.evaluation.after, seen.result.report.warnings) == (True, None)
     assert seen.ranks[0][-1]["cudnn_plans"] == 0

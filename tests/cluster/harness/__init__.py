@@ -15,7 +15,8 @@ import psutil
 from tests.cluster.harness.real_controllers import install_real_controllers
 from tests.cluster.harness.stand_ins import install_stand_ins
 from tests.support.paths import ROOT
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENCE_SECONDS, wait_for
+from trainmaster.api.job import API_VERSION
 from trainmaster.rendering.names import node_rank as rank_of
 
 HERE = Path(__file__).parent
@@ -130,7 +131,7 @@ class Cluster:
 
     def rank(self, number, attempt):
         """A spare has no sockets yet."""
-        for process in self.processes("trainmaster_trainer.startup.rank"):
+        for process in self.processes("trainmaster_trainer.run.rank"):
             with contextlib.suppress(psutil.Error, OSError):
                 variables, files = process.environ(), map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
                 place = int(variables["RANK"]), json.loads(variables["TRAINMASTER_ASSIGNMENT"])["attempt"]
@@ -236,10 +237,11 @@ class Namespace:
         self.kubectl("patch", "trainingjob", job, "--type=merge", "-p", json.dumps({"spec": spec}))
 
     def status(self, job):
-        body = self.cluster.get("-n", self.name, "trainingjob", job)
+        path = f"/apis/{API_VERSION}/namespaces/{self.name}/trainingjobs/{job}"
+        body = json.loads(self.cluster.kubectl("get", "--raw", path))  # which spares kubectl its discovery
         return body["status"] if body["status"]["observedGeneration"] == body["metadata"]["generation"] else {}
 
-    def wait(self, job, condition, seconds=150):
+    def wait(self, job, condition, seconds=PATIENCE_SECONDS):
         """The job's status once the condition holds. A job that ends without it fails the test at once."""
 
         def reached():
@@ -251,7 +253,7 @@ class Namespace:
 
         return wait_for(reached, seconds, self.diagnosis)
 
-    def finish(self, job, phase="Succeeded", seconds=150):
+    def finish(self, job, phase="Succeeded", seconds=PATIENCE_SECONDS):
         return self.wait(job, lambda status: status["phase"] == phase, seconds)
 
     def reach_step(self, job, step):

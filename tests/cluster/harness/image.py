@@ -49,7 +49,7 @@ def write_image(name, file, command):
         config = {
             "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
             "os": "linux",
-            "config": {"Cmd": command, "Env": [f"PATH={sys.prefix}/bin:/bin:/usr/bin"]},
+            "config": {"Cmd": command, "Env": [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "OMP_NUM_THREADS=1"]},
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
         }
         manifest = blob(
