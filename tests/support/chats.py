@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
-from trainmaster_trainer.data.formats import read_chat
+from trainmaster_trainer.data.formats import Style, read_chat
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.models.description import ModelDescription
 
@@ -103,7 +103,7 @@ def chat_tokenizer(tokenizer, length=1 << 20, **settings):
 
 def sequences_of(chats, values, note=lambda *_: None):
     row = Row(values, "the row", Columns({}), note_to=note)
-    return next(chats.tokenize([(row, read_chat(row))]))
+    return next(chats.tokenize([(row, read_chat(row, Style()))]))
 
 
 def turns_of(tokenizer, sequences):

@@ -21,6 +21,7 @@ def save_logits(loop, tokens, file):
 
     example, loop.engine.objective.loss = Example(np.array(tokens), np.array(tokens)), loss
     loop.engine.evaluate(RankBatch([collate([(example,)], loop.engine.batching.packed)], [], None))
+    del loop.engine.objective.loss  # the export validates
 
 
 def save_training_state(loop, file):

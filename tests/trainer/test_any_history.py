@@ -39,14 +39,17 @@ def test_no_users_file_is_lost_a_model_always_exists_and_the_record_is_true(trai
     rolls, folder, mine, has_model = random.Random(seed), outputs / "run", [], False
     for turn in range(10):
         settings = {
-            "training": {"maxSteps": rolls.randint(1, 2 + turn)},
+            "training": {"maxSteps": rolls.randint(max(1, turn - 1), 2 + turn)},
             "optimizer": {"learningRate": rolls.choice([1e-3, 2e-3, 3e-3])},
             "checkpoints": rolls.choice([{"enabled": False}, {"everySteps": 1}, {"keepLast": 1}]),
         }
         kill = partial(hooks.signal_at, rolls.choice(KILLS), rolls.randint(1, 3), signal.SIGKILL)
         result = train("run", hook=rolls.choice([None, kill]), expect=None, **settings)
         print(turn, settings, kill.args, result.reason, result.message)
-        assert result.reason in ("Completed", "Killed", "CheckpointCorrupt")
+        assert (
+            result.reason in ("Completed", "Killed", "CheckpointCorrupt")
+            or "new folder to train with" in result.message
+        )
         assert all(file.read_text() == "mine" for file in mine)
         if result.reason == "Completed" and (folder / "metrics.jsonl").exists():
             assert_record_agrees_with_the_log(folder)

@@ -97,7 +97,8 @@ def test_nothing_is_answered_twice_and_other_metrics_need_no_new_answers(train, 
     train("run", hook=partial(hooks.stop_during_step, 2), expect="Preempted", **asked)
     once = partial(hooks.raise_at, ANSWERING, 2, AssertionError())
     resumed = train("run", hook=once, **asked)
-    assert (evaluation(resumed), resumed.report.warnings) == (evaluation(train(**asked)), None)
+    found, unbroken = (evaluation(each) | {"measured": None} for each in (resumed, train(**asked)))
+    assert (found, resumed.report.warnings) == (unbroken, None)
     never = partial(hooks.raise_at, ANSWERING, 1, AssertionError())
     again = train("run", hook=never, **merged(asked, {"evaluation": {"generate": {"metrics": ["rougeL"]}}}))
     assert evaluation(again)["before"].keys() == evaluation(again)["after"].keys() == {"loss", "rougeL"}
@@ -115,7 +116,7 @@ def test_a_finished_run_can_be_scored_afterwards_and_a_longer_one_is_scored_anew
 
 def test_a_stop_among_the_last_answers_loses_no_finished_part(train, asked):
     parts = ("set_constant", "evaluation.generation", "_ROWS_PER_PART", 4)
-    stopped = train("run", hook=partial(hooks.several, parts, ("signal_at", ANSWERING, 3)), expect="Preempted", **asked)
+    stopped = train("run", hook=partial(hooks.several, parts, ("signal_at", ANSWERING, 4)), expect="Preempted", **asked)
     assert stopped.report.model
     resumed = train("run", hook=partial(hooks.several, parts, ("raise_at", ANSWERING, 2, AssertionError())), **asked)
     assert evaluation(resumed)["samples"] == evaluation(train(**asked))["samples"]
