@@ -109,7 +109,8 @@ def test_a_finished_run_is_not_trained_again_and_its_result_loads(file, outputs)
 
     result = run_again(file, outputs)
     stored = file.parents[1] / "models" / result.folder.name
-    for path in (stored / "metrics.jsonl", *stored.glob("model/*"), *stored.glob("checkpoints/*/*")):
+    model = [path for path in stored.glob("model/*") if path.name != "README.md"]  # our own card is written anew
+    for path in (stored / "metrics.jsonl", *model, *stored.glob("checkpoints/*/*")):
         assert (result.folder / path.relative_to(stored)).read_bytes() == path.read_bytes()
     if "bert" in file.name:
         import transformers
@@ -117,6 +118,5 @@ def test_a_finished_run_is_not_trained_again_and_its_result_loads(file, outputs)
         _, loading = transformers.AutoModelForPreTraining.from_pretrained(stored / "model", output_loading_info=True)
         assert not any(loading.values())
     else:
-        assert generate(
-            str(stored), '{"context": "A", "question": "Why?"}', None, 4, {"data": str(stored.parents[1] / "data")}
-        )
+        prompt = "Why?" if "classify" in file.name else '{"context": "A", "question": "Why?"}'
+        assert generate(str(stored), prompt, None, 4, {"data": str(stored.parents[1] / "data")})

@@ -97,7 +97,7 @@ def test_nothing_is_answered_twice_and_other_metrics_need_no_new_answers(train, 
     train("run", hook=partial(hooks.stop_during_step, 2), expect="Preempted", **asked)
     once = partial(hooks.raise_at, ANSWERING, 2, AssertionError())
     resumed = train("run", hook=once, **asked)
-    found, unbroken = (evaluation(each) | {"measured": None} for each in (resumed, train(**asked)))
+    found, unbroken = (evaluation(each) | {"measured": None, "checksum": None} for each in (resumed, train(**asked)))
     assert (found, resumed.report.warnings) == (unbroken, None)
     never = partial(hooks.raise_at, ANSWERING, 1, AssertionError())
     again = train("run", hook=never, **merged(asked, {"evaluation": {"generate": {"metrics": ["rougeL"]}}}))

@@ -26,7 +26,7 @@ def hub(tmp_path, data):
 
 def test_rows_without_room_for_a_target_are_counted(train, tmp_path):
     rows = [SHORT, LONG_PROMPT, {"prompt": "Say", "completion": " the" * 300}]
-    report = train(data=source(write_rows(tmp_path / "some.jsonl", rows))).report
+    report = train(data=source(write_rows(tmp_path / "some.jsonl", rows)) | {"overlong": "truncate"}).report
     assert report.data.train.to_json() == {"kept": 2, "truncated": 1, "dropped": 1}
     assert "1 were dropped" in report.warnings[0]
     assert (

@@ -28,7 +28,7 @@ def warned(result):
 def test_a_users_file_survives_in_every_folder_that_is_cleaned(train, engine):
     settings = {"parallelism": {"engine": engine}, "checkpoints": {"keepLast": 1}}
     folder = train("run", **HALF, **settings).folder
-    places = [*folder.glob("cache/*"), *folder.glob("checkpoints/*"), folder / "model"]
+    places = [*folder.glob("cache/*-w1"), *folder.glob("checkpoints/*"), folder / "model"]
     places += [folder / name for name in ("cache", "cache/mine", "checkpoints/step-00000009-w1", "checkpoints/mine")]
     for place in places:
         place.mkdir(exist_ok=True)
@@ -120,9 +120,9 @@ def test_whatever_a_resume_reads_is_checked_or_rebuilt(train, outputs, engine):
 
 def test_the_record_holds_the_settings_that_trained_and_no_others(train):
     before = record(train("run", **HALF))
-    unused = train("run", optimizer={"learningRate": 0.5}, training={"maxSteps": 1})
+    unused = train("run", optimizer={"learningRate": 0.5}, expect="OutputConflict", **HALF)
     assert record(unused) == before
-    assert "optimizer.learningRate was 0.001 and is 0.5" in warned(unused)
+    assert "optimizer.learningRate was 0.001 and is 0.5" in unused.message
     history = record(train("run", optimizer={"learningRate": 0.002}))["history"]
     assert [(entry["firstStep"], entry["schedule"]["peak"]) for entry in history] == [(1, 0.001), (3, 0.002)]
 
@@ -132,7 +132,8 @@ def test_a_best_step_that_was_not_kept_is_named(train):
     train("run", training={"maxSteps": 1}, **settings)
     settings["optimizer"] = {"learningRate": 1.0}
     train("run", **settings)
-    assert "was at step 1, whose checkpoint was not kept" in warned(train("run", output={"export": "best"}, **settings))
+    refused = train("run", output={"export": "best"}, expect="OutputConflict", **settings)
+    assert "was at step 1, whose checkpoint was not kept" in refused.message
 
 
 def test_a_merged_model_that_is_no_longer_written_is_moved_aside(train):

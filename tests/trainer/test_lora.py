@@ -127,7 +127,8 @@ def test_preference_tuning_from_an_adapter_measures_against_that_adapter(train):
         ({"lora": {"rank": 4}}, "its rank is 16, not 4"),
         ({"lora": {"targetModules": ["q_proj"]}}, "other layers"),
         ({"lora": {"alsoTrain": ["lm_haed"]}}, "lm_haed is none of"),
-        ({"model": {"source": "pvc://data/gpt2"}}, "no layer of this model"),
+        ({"model": {"source": "pvc://data/gpt2"}}, "is another model"),
+        ({"model": {"source": "pvc://data/gpt2"}, "lora": {"allowOtherBase": True}}, "no layer of this model"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_refused(train, changes, text):

@@ -47,16 +47,8 @@ def test_the_report_is_self_contained_marks_restarts_and_keeps_text_as_text(trai
     page = (result.folder / "report.html").read_text()
     assert result.report.report_page == "pvc://models/run/report.html"
     assert not re.search(r"<script|<img|<b>rows|<link|https?://|s3cr3t", page)
-    assert all(
-        text in page
-        for text in (
-            "&lt;script&gt;",
-            'class="restart" d="M50.0',
-            "The model got",
-            "Training steps",
-            "Measured on rank 0",
-        )
-    )
+    expected = ("&lt;script&gt;", 'class="restart" d="M50.0', "It is unclear whether", "Training steps", "on rank 0")
+    assert [text for text in expected if text not in page] == []
 
 
 def run_command(tmp_path, data, /, **changes):

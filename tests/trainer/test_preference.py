@@ -167,7 +167,7 @@ def test_bad_pairs_are_counted_and_a_cut_leaves_the_prompt_whole(show):
     dropped = [good | {"rejected": None}, good | {"rejected": " Yes"}, good | {"prompt": long}]
     dropped += [good | {"chosen": f"{long} a", "rejected": f"{long} b"}]
     dropped += [{"prompt": "", "chosen": "It is good", "rejected": "It is bad"}, good | {"weight": 0}]
-    shown = show(good | {"chosen": long}, *dropped)
+    shown = show(good | {"chosen": long}, *dropped, overlong="truncate")
     assert (shown["kept"], shown["truncated"], shown["dropped"]) == (1, 1, 6)
     assert [text.removesuffix(trained) for text, trained in shown.pairs] == ["Q:", "Q:"]
     assert show(good | {"chosen": long}, overlong="drop")["dropped"] == 1

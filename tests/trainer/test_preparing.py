@@ -76,7 +76,7 @@ def test_many_processes_and_nodes_store_what_one_process_does(train, prepare, ch
         changes = merged(changes, {"data": {"train": [{"source": write_rows(tmp_path / "texts.jsonl", rows)}]}})
     alone = prepare(**changes)
     shared = train(ranks=2, hook=SMALL_BLOCKS, **merged(changes, {"training": {"maxSteps": 1}}))
-    (entry,) = (alone.folder / "cache").iterdir()
+    (entry,) = alone.folder.glob("cache/*-w1")
     assert contents(shared.folder / "cache" / entry.name) == contents(entry)
 
 

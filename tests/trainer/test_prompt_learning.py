@@ -131,7 +131,8 @@ def test_a_long_row_loses_the_tail_of_its_truncate_field_and_keeps_answer_and_eo
     assert (shown["truncated"], shown["dropped"], example["trained"]) == (1, 1, " yes<|endoftext|>")
     assert example["text"].startswith("<4 virtual> Start é word")
     assert 30 <= example["tokens"] <= 32
-    assert preview(training={"sequenceLength": 32}, **with_rows(tmp_path, rows))["dropped"] == 2
+    uncut = merged(with_rows(tmp_path, rows), {"data": {"overlong": "drop"}})
+    assert preview(training={"sequenceLength": 32}, **uncut)["dropped"] == 2
 
 
 def test_whole_text_loss_leaves_out_only_the_virtual_tokens(preview, tmp_path):

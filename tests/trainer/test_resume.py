@@ -136,7 +136,7 @@ def test_a_flipped_bit_is_noticed_and_with_no_intact_checkpoint_nothing_is_delet
 @pytest.mark.parametrize(
     ("target", "call", "saved"),
     [
-        ("engines.fsdp2.engine:Fsdp2Engine._evaluate", 4, 2),  # the first three are the baseline's
+        ("engines.fsdp2.engine:Fsdp2Engine._evaluate", 19, 2),  # the baseline takes one for each of the 18 rows
         ("output.saving:Saver.start", 2, 2),
         ("training.trainer:Trainer.train_step", 3, 3),
     ],

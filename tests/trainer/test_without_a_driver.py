@@ -69,6 +69,8 @@ def with_tiny_inputs(spec, data, folder, earlier_prompts):
         if part in spec["data"]
     }
     fractions = {key: 0.3 for key in spec["data"] if key.endswith("Fraction")}
+    if "validation" in sources:
+        sources["allowOverlap"] = True  # one file stands in for both
     changes = {"data": sources | fractions | ({"chatTemplate": _TEMPLATE} if rows.name == "chats.jsonl" else {})}
     if "distillation" in spec:
         changes |= {"distillation": {"teacher": {"source": str(data / "qwen2")}}, "training": {"sequenceLength": 512}}

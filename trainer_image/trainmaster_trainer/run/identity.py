@@ -84,7 +84,7 @@ class Identity:
             spec.model.config,
             model.sequence_length if spec.kind.reads_documents else model.length_limit,
             spec.data.chat_template,
-            spec.data.overlong,
+            spec.data.overlong or ("truncate" if self.is_earlier_run else None),  # the default then, for every task
             spec.data.format_options,
             spec.data.special_tokens,
             *(spec.model.add_tokens or ()),
