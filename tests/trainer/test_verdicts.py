@@ -51,6 +51,11 @@ def test_the_interval_of_a_loss_is_students_paired_one(rows, quantile):
     assert (found.rows, found.low, found.high) == pytest.approx((rows, mean - reach, mean + reach), abs=1e-3 * reach)
 
 
+def test_a_change_of_the_size_of_rounding_is_unclear_though_every_row_has_it():
+    losses = np.linspace(5, 6, 300)
+    assert [verdict_of("loss", losses, losses - step) for step in (1e-6, -1e-6, 1e-3)] == ["unclear"] * 2 + ["better"]
+
+
 def test_a_real_change_is_seen_and_a_lower_loss_is_better():
     low, high = np.arange(20.0), np.arange(20.0) * 1.1 + 30
     assert [verdict_of("f1", low, high), verdict_of("f1", high, low)] == ["better", "worse"]

@@ -12,6 +12,7 @@ from trainmaster.api.report import Change
 # The whole range of each score that a single row can only be right or wrong in, or nearly so.
 _SPANS = dict.fromkeys(("exactMatch", "f1", "rougeL", "toolCall", "undueCalls", "validJson"), 100.0)
 _SPANS |= dict.fromkeys(("accuracy", "macroF1", "rewardAccuracy"), 1.0)
+_ROUNDING = 1e-5  # of a score. Packing and the number of ranks move it this much, with the same weights
 
 
 class Measurement(Record):
@@ -54,7 +55,7 @@ def change(name: str, before: Measurement, after: Measurement) -> Change | None:
     span = _SPANS.get(name, 0.0)
     variance = differences.var(ddof=1) / len(differences) + span**2 / 2 / (rows * (rows - 1))
     middle, reach = after.scores[name] - before.scores[name], _t_quantile(count - 1) * math.sqrt(variance)
-    most = span or math.inf
+    reach, most = max(reach, _ROUNDING * abs(after.scores[name])), span or math.inf
     return Change(rows=rows, low=max(-most, middle - reach), high=min(most, middle + reach))
 
 
