@@ -134,7 +134,7 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
 def test_a_stop_while_loading_is_clean_and_a_45_second_save_completes(team):
     faults = {
         "1.0": [["sleep_at", "engines.fsdp2.model:materialize", 1, 600]],
-        "2.0": [["sleep_at", "output.saving:Saver._write", 1, 45]],
+        "2.0": [["sleep_at", "output.saving:Saver.finish_writing", 1, 45]],
     }
     team.apply(endless_job(faults=faults, resources={"nodes": 2}, checkpoints={"everySteps": None}))
     team.wait("demo", lambda status: status["reason"] == "LoadingModel")

@@ -125,7 +125,7 @@ def test_passes_of_different_trees_need_no_new_graph_and_no_wait(on_gpus, tmp_pa
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_answers_are_written_on_gpus(on_gpus, is_sharded):
     settings = {"data": {"validationFraction": 0.2}, "evaluation": {"generate": {"maxNewTokens": 3, "maxExamples": 5}}}
-    shards = ("set_constant", "evaluation.generation:Generation", "_is_sharded", is_sharded)
+    shards = ("set_constant", "evaluation.generation:Generation", "is_sharded", is_sharded)
     seen = on_gpus(gpus=2, also=[shards], training={"compile": False}, **settings)
     assert ("f1" in seen.result.report.evaluation.after, seen.result.report.warnings) == (True, None)
     assert seen.ranks[0][-1]["cudnn_plans"] == 0

@@ -111,7 +111,7 @@ def plan_fp8():
     from trainmaster.planning.plan import Planner
     from trainmaster_trainer.engines.fsdp2 import float8
 
-    Planner._precision = "fp8-mixed"
+    Planner.precision = "fp8-mixed"
     float8.Float8LinearConfig = functools.partial(float8.Float8LinearConfig, emulate=True)
 
 
@@ -133,7 +133,7 @@ def cpu_for_a_gpu():
 
     from trainmaster_trainer.runtime.world import World
 
-    World._claim_device = lambda *_: torch.device("cpu")
+    World.claim_device = lambda *_: torch.device("cpu")
 
 
 def out_of_memory(target, call_number, rank=None):
@@ -218,11 +218,11 @@ def save_gradients(loop, file):
     from trainmaster_trainer.engines.fsdp2.sharding import local, whole
 
     engine, found = loop.engine, []
-    for name, parameter in engine._trained.items():
+    for name, parameter in engine.trainable.items():
         if "lora_B" in name:  # or the other matrix would have no gradient
             local(parameter.detach()).fill_(0.01)
-    engine._update = lambda *_: found.append(
-        {name: whole(value.grad).clone() for name, value in engine._trained.items()}
+    engine.apply_update = lambda *_: found.append(
+        {name: whole(value.grad).clone() for name, value in engine.trainable.items()}
     )
     for step in range(1, loop.corpus.max_steps + 1):
         loss = engine.step(loop.batch_for(step), 0, 0).loss

@@ -15,7 +15,7 @@ from tests.support.marks import sampled
 pytestmark = pytest.mark.slow
 KILLS = [
     "training.trainer:Trainer.train_step",
-    "output.checkpoints:CheckpointStore._commit",
+    "output.checkpoints:commit",
     "output.checkpoints:discard",
     "output.export:write_tensors",
     "storage.paths:StoragePath.move_to",

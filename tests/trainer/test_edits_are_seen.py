@@ -39,7 +39,7 @@ def test_after_preparation_no_unchanged_input_or_cache_is_read_to_know_it(train)
     train("run", preparation=MountedInputs(), expect="Prepared", **settings)
     unread = [
         ("raise_at", each, None, AssertionError())
-        for each in ("storage.digests:_read_whole", "output.cache:_checksums", "run.reading:pick_rows")
+        for each in ("storage.digests:digest_of", "output.cache:checksums_of", "run.reading:pick_rows")
     ]
     assert train("run", hook=partial(hooks.several, *unread), **settings).losses
 

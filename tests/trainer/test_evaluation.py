@@ -56,7 +56,7 @@ def plain_scores(model, tokenizer, rows, limit):
         {},
         {"ranks": 2, "lora": {}},
         in_acceptance({"ranks": 2, "parallelism": {"engine": "megatron", "tensor": 2}}),
-        {"ranks": 3, "hook": partial(hooks.set_constant, "evaluation.generation:Generation", "_is_sharded", True)},
+        {"ranks": 3, "hook": partial(hooks.set_constant, "evaluation.generation:Generation", "is_sharded", True)},
     ],
     ids=["one rank", "lora", "megatron", "sharded"],
 )

@@ -222,7 +222,7 @@ def test_fp8_preference_tuning_starts_level_with_its_reference(train):
 @pytest.mark.slow
 def test_with_transformer_engines_adam_a_save_before_any_update_resumes(train):
     settings = {"parallelism": {"engine": "megatron"}}
-    skipped = ("set_constant", "engines.megatron.engine:MegatronEngine", "_update", hooks.nothing)
+    skipped = ("set_constant", "engines.megatron.engine:MegatronEngine", "apply_update", hooks.nothing)
     train("run", hook=partial(hooks.several, ("use_fused_adam",), skipped), training={"maxSteps": 1}, **settings)
     resumed = train("run", hook=cuda_on_cpu.use_fused_adam, **settings)
     assert resumed.column("step") == [1, 2, 3, 4]

@@ -44,7 +44,7 @@ def test_tied_embeddings_stay_tied_across_a_resume_on_another_number_of_ranks(tr
 
 def test_a_kill_in_the_middle_of_a_save_costs_only_that_checkpoint(train):
     settings = {"checkpoints": {"everySteps": 1, "keepLast": 1}}
-    kill = partial(hooks.signal_at, "output.checkpoints:CheckpointStore._commit", 3, signal.SIGKILL)
+    kill = partial(hooks.signal_at, "output.checkpoints:commit", 3, signal.SIGKILL)
     assert train("run", hook=kill, expect="Killed", **settings).checkpoints == ["step-00000002-w1", "step-00000003-w1"]
     resumed = train("run", **settings)
     assert_same_run(resumed, train())
@@ -136,7 +136,7 @@ def test_a_flipped_bit_is_noticed_and_with_no_intact_checkpoint_nothing_is_delet
 @pytest.mark.parametrize(
     ("target", "call", "saved"),
     [
-        ("engines.fsdp2.engine:Fsdp2Engine._evaluate", 19, 2),  # the baseline takes one for each of the 18 rows
+        ("engines.fsdp2.engine:Fsdp2Engine.evaluate", 19, 2),  # the baseline takes one for each of the 18 rows
         ("output.saving:Saver.start", 2, 2),
         ("training.trainer:Trainer.train_step", 3, 3),
     ],
@@ -159,7 +159,7 @@ def test_a_stop_for_one_rank_at_any_moment_keeps_every_finished_step(train, targ
 @pytest.mark.parametrize("engine", ["fsdp2", "megatron"])
 def test_steps_that_are_taken_during_a_save_do_not_reach_it(train, engine):
     settings = {"parallelism": {"engine": engine}, "checkpoints": {"everySteps": 2}}
-    slow_disk = partial(hooks.sleep_at, "output.saving:Saver._write", 1, 1.5)
+    slow_disk = partial(hooks.sleep_at, "output.saving:Saver.finish_writing", 1, 1.5)
     first = train("run", hook=slow_disk, **settings)
     for name in ("model", f"checkpoints/{first.checkpoints[-1]}"):
         shutil.rmtree(first.folder / name)

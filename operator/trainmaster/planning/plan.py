@@ -66,7 +66,7 @@ class Planner:
         return self.spec.training.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, limit)
 
     @property
-    def _precision(self) -> Precision:
+    def precision(self) -> Precision:
         on_gpu: Precision = "bf16-mixed" if self.hardware.has_bf16 else "fp16-mixed"
         return self.spec.training.precision or (on_gpu if self.spec.resources.gpu else "fp32")
 
@@ -76,7 +76,7 @@ class Planner:
         shape, teacher = self.shape, self.teacher if self.teacher and self.teacher.understood else None
         if self.spec.kind.classifies:  # it has no output embeddings of its own
             shape = replace(shape, config=shape.config | {"tie_word_embeddings": True})
-        return Workload(self.spec, shape, self.length, self._precision, self.typical_length or self.length, teacher)
+        return Workload(self.spec, shape, self.length, self.precision, self.typical_length or self.length, teacher)
 
     def _layouts(self) -> list[Layout]:
         spec, shape = self.spec, self.shape
@@ -182,7 +182,7 @@ class Planner:
             keep_gathered=choice.keep_gathered,
             sequence_length=self.length,
             micro_batch_size=choice.micro_batch_size,
-            precision=self._precision,
+            precision=self.precision,
             activation_checkpointing=choice.recomputation,
             share_prefixes=obstacle is None,
             why_not_shared=obstacle,

@@ -29,7 +29,7 @@ class SteppingEngine(ABC):
     def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]: ...
 
     @abstractmethod
-    def _update(self, learning_rate: float, gradient_factor: float) -> None: ...
+    def apply_update(self, learning_rate: float, gradient_factor: float) -> None: ...
 
     @torch.no_grad()
     def evaluate(self, rank_batch: RankBatch) -> list[float]:
@@ -46,7 +46,7 @@ class SteppingEngine(ABC):
             loss, norm = loss / scale, norm / scale
             if math.isfinite(loss) and math.isfinite(norm):
                 self.before_update()
-                self._update(learning_rate, (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / scale)
+                self.apply_update(learning_rate, (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0) / scale)
                 self._scale.note_good_step()
             elif math.isfinite(loss) and self._scale.back_off():
                 continue

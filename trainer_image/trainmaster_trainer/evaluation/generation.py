@@ -6,25 +6,20 @@ So they are the source's and the export's own on either engine, and cannot chang
 import functools
 import gc
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from trainmaster.api.recipe import Generate
-from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES
+from trainmaster_trainer.evaluation.base import Weights
 from trainmaster_trainer.evaluation.questions import Questions, batches_of
-from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.weights import InitialWeights
 from trainmaster_trainer.output.cache import cached, find_cached
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.runtime.stopping import Stopped, StopRequest
 from trainmaster_trainer.sampling.greedy import greedy_answers, greedy_settings
-from trainmaster_trainer.sampling.loading import load_for_inference
 
 _ROWS_PER_PART = 256  # what a restart can lose
 _WHOLE_SHARE, _BATCH_SHARE = 0.6, 0.2  # of a rank's memory: for a model that is not sharded, and for a batch
@@ -33,29 +28,21 @@ _WHOLE_SHARE, _BATCH_SHARE = 0.6, 0.2  # of a rank's memory: for a model that is
 Answer = tuple[str, bool]  # its text, and whether it was cut before the model had ended it
 
 
-@dataclass(frozen=True)
-class Weights:
-    model: ModelDescription
-    files: ModelFiles | None  # None for random ones
-    adapter: Callable[[], Adapter | None]
-
-
 @dataclass
 class Generation:
     results: Results
     questions: Questions
-    is_squad: bool
     memory: float | None  # of a rank
     stop: StopRequest
 
     def __post_init__(self) -> None:
         results, spec = self.results, self.results.spec
-        self.settings, self.seed = spec.evaluation.generate or Generate(), spec.training.seed
+        self.settings = spec.evaluation.generate or Generate()
         self.model, self.output, self.world = results.model, results.output, results.world
         self.dtype, self.is_quantized = COMPUTE_DTYPES[results.plan.precision], bool(spec.lora and spec.lora.quantize)
 
     @property
-    def _is_sharded(self) -> bool:
+    def is_sharded(self) -> bool:
         size = (self.model.shape.parameters if self.model.shape else math.inf) * (
             0.6 if self.is_quantized else self.dtype.itemsize
         )
@@ -69,29 +56,17 @@ class Generation:
             self.questions.asked, numbers, rows, int(_BATCH_SHARE * (self.memory or 16 << 30) / per_token)
         )
 
-    def _load(self, weights: Weights) -> Any:
-        world, files = self.world, self.world.on_each_node(weights.files.fetch_weights) if weights.files else []
-        adapter, loaded = weights.adapter(), []
-
-        def load() -> None:
-            first = InitialWeights(weights.model, files, self.seed, world.device)
-            shards = world.size if self._is_sharded else 1
-            loaded.append(load_for_inference(weights.model, first, adapter, self.dtype, world.device, shards))
-
-        world.on_every_rank(load)
-        return loaded[0]
-
     def _answer_part(self, module: Any, numbers: range) -> list[Answer]:
         batches, world, answers = self._batches(numbers), self.world, dict[int, Answer]()
         questions, settings = self.questions.asked, greedy_settings(self.model.generation)
 
         def answer(batch: list[int]) -> dict[int, Answer]:
-            if not (batch or self._is_sharded):
+            if not (batch or self.is_sharded):
                 return {}
             asked = [questions[number] for number in batch] or [replace(questions[0], most_tokens=1)]
             prompts, most = [each.prompt for each in asked], asked[0].most_tokens
             written = greedy_answers(
-                module, prompts, most, self.questions.stops, settings, self._is_sharded, lambda: self.stop.is_made
+                module, prompts, most, self.questions.stops, settings, self.is_sharded, lambda: self.stop.is_made
             )
             return {
                 number: (self.model.tokenizer.decode(tokens).strip(), len(tokens) == most)
@@ -108,7 +83,8 @@ class Generation:
 
     def answers(self, weights: Weights, key: str) -> list[Answer]:
         """Parts that an earlier launch has finished are taken from the cache. Raises Stopped, or a Failure."""
-        module, answers, output = functools.cache(lambda: self._load(weights)), list[Answer](), self.output
+        module = functools.cache(lambda: weights.load(self.results, self.is_sharded))
+        answers, output = list[Answer](), self.output
 
         def part(numbers: range) -> list[Answer]:
             name = digest(key, numbers.start, "with cuts")

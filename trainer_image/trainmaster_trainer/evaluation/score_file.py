@@ -12,7 +12,7 @@ from trainmaster_trainer.storage.paths import StoragePath
 
 def verdict(change: Json, names: list[str]) -> str:
     """By the first of the scores that were asked for, unless another of its kind surely went the other way."""
-    kind = next(kind for kind in KINDS if names[0] in kind)
+    kind = next((kind for kind in KINDS if names[0] in kind), ())
     first, *others = (direction(name, change.get(name)) for name in (names[0], *kind))
     return "unclear" if not first or -first in others else "better" if first > 0 else "worse"
 
@@ -53,10 +53,15 @@ class ScoreFile:
             self.measured.pop(name, None)
         return self.measured.get(name, {})
 
+    def keep_only(self, when: str, keys: dict[str, str]) -> None:
+        """`keys`: by evaluator. The others' measurements of that time are forgotten."""
+        for name in [name for name in self.measured if name.startswith(f"{when}.")]:
+            self.get(name, keys.get(name.partition(".")[2]))
+
     def content(self, asked: list[str], with_after: bool = True) -> Json:
         """`asked`: the metrics of evaluation.generate. A verdict never falls to another score for want of these."""
         found: Json = {when: {} for when in WHEN} | {"change": {}}
-        for kind in ("validation", "answers"):
+        for kind in dict.fromkeys(["validation", *(name.partition(".")[2] for name in self.measured)]):
             before, after = (Measurement.model_validate(self.measured.get(f"{when}.{kind}", {})) for when in WHEN)
             after = after if with_after else Measurement()
             for key, more in (("before", before.scores), ("after", after.scores), ("change", changes(before, after))):

@@ -13,7 +13,7 @@ from trainmaster_trainer.storage.paths import StoragePath
 _FILES = rf"tokens|trained|ends|labels|groups|names|declared|scores|answers|formats|rows|text\.(bin|idx)|{MARKER_FILES}"
 
 
-def _checksums(folder: StoragePath, names: list[str]) -> dict[str, int]:
+def checksums_of(folder: StoragePath, names: list[str]) -> dict[str, int]:
     return {name: (folder / name).checksum() for name in names}
 
 
@@ -25,7 +25,7 @@ def _is_intact(folder: StoragePath, record: Json) -> bool:
     names = list(record["files"])
     if _stamps(folder, names) == record.get("stamps"):
         return True
-    return _checksums(StoragePath(str(folder.fetch()), folder.location), names) == record.get("checksums")
+    return checksums_of(StoragePath(str(folder.fetch()), folder.location), names) == record.get("checksums")
 
 
 def find_cached(output: OutputFolder, key: str) -> tuple[StoragePath, Json] | None:
@@ -48,7 +48,7 @@ def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tup
             folder.remove_files(_FILES)
     folder = cache / f"{key}-w{output.writer}"
     result = build(folder.staging())
-    checksums = _checksums(folder.staged(), list(folder.staged().sizes()))
+    checksums = checksums_of(folder.staged(), list(folder.staged().sizes()))
     folder.publish()
     commit(folder, {"result": result, "checksums": checksums, "stamps": _stamps(folder, list(checksums))})
     return folder, result

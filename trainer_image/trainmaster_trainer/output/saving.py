@@ -66,13 +66,13 @@ class Saver:
             self._world.on_leader(folder.make_folder)
             pending = self._engine.save(folder, self._background)
             copied = self._thread.submit(pending.copy)
-            written = self._thread.submit(self._write, pending, copied, folder)
+            written = self._thread.submit(self.finish_writing, pending, copied, folder)
             stamped = state.model_copy(update={"saved_at": datetime.now(UTC).replace(microsecond=0)})
             self._flight = _InFlight(stamped, pending, copied, written, started)
         if not self._background:
             self.finalize()
 
-    def _write(self, pending: PendingSave, copied: Future[None], folder: StoragePath) -> dict[str, int]:
+    def finish_writing(self, pending: PendingSave, copied: Future[None], folder: StoragePath) -> dict[str, int]:
         copied.result()
         checksums = pending.write()
         own = f"__{self._world.rank}_*"  # as torch names a rank's files

@@ -31,7 +31,7 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
         corpus = replace(corpus, left_over=(state.step + 1, start.left_over))
     world.on_leader(lambda: run.trackers.start(spec, recorder.launch.to_json(), output.root, reporter.warn))
     if not saved:
-        run.evaluator.before_training()
+        run.evaluation.before_training()
 
     callbacks: list[Callback] = [Profiling(profiler), LogLaunch(run.launch_log, world), CollectGarbage()]
     if plan.compiled:
@@ -48,7 +48,7 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
         corpus=corpus,
         checkpointer=SavePolicy(spec, plan, corpus, results.checkpoints, saver),
         validator=Validator(
-            Validation(spec, job.model, corpus, job.identity.contents), run.evaluator, engine, reporter
+            Validation(spec, job.model, corpus, job.identity.contents), run.evaluation, engine, reporter
         ),
         results=results,
         progress=ProgressLog.of(log, spec, job.model.shape, corpus.max_steps, world, reporter),

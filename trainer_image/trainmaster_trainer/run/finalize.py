@@ -32,7 +32,7 @@ def accept_result(run: Run, finished: Finished) -> Outcome:
 def finalize(run: Run, outcome: Outcome) -> None:
     results, reporter, world, root = run.results, run.reporter, run.world, run.results.output.root
     marker = world.on_leader(lambda: read_marker(root / results.folders[-1]) or {})
-    scores = run.evaluator.after_training(marker)
+    scores = run.evaluation.after_training(marker)
     run.trackers.log(
         {f"{when}/{name}": value for when in scores for name, value in scores[when].items()}, marker["step"]
     )

@@ -34,7 +34,7 @@ class World:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.node, self.nodes = self.rank // resources.ranks_per_node, self.size // resources.ranks_per_node
-        self.device = self._claim_device(resources)
+        self.device = self.claim_device(resources)
         use_safe_kernels()
         # Peers may still be waiting for a node or an image; runPolicy.startTimeout bounds that.
         store = dist.TCPStore(
@@ -63,7 +63,7 @@ class World:
         if self.on_gpu:
             torch.cuda.set_device(self.device)
 
-    def _claim_device(self, resources: Resources) -> torch.device:
+    def claim_device(self, resources: Resources) -> torch.device:
         if not resources.gpu:
             return torch.device("cpu")
         if (found := torch.cuda.device_count()) < resources.gpu.per_node:

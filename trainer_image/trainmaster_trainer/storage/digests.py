@@ -15,7 +15,7 @@ _READERS = 8
 _FILE = "cache/digests.json"
 
 
-def _read_whole(file: StoragePath) -> str:
+def digest_of(file: StoragePath) -> str:
     digest = xxhash.xxh3_64()
     with file.open() as content:
         while block := content.read(8 << 20):
@@ -46,7 +46,7 @@ class Digests:
         stamp = file.stamp()  # before reading, so that an edit meanwhile is seen at the next start
         entry = self.found.get(file.location) or self.known.get(file.location, {})
         if entry.get("stamp") != stamp:
-            entry = {"stamp": stamp, "digest": _read_whole(file)}
+            entry = {"stamp": stamp, "digest": digest_of(file)}
         self.found[file.location] = entry
         return entry["digest"]
 

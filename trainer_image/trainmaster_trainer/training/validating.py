@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainmaster_trainer.engines.base import Engine
-from trainmaster_trainer.evaluation.evaluator import Evaluator
 from trainmaster_trainer.evaluation.intervals import Measurement
+from trainmaster_trainer.evaluation.runner import EvaluationRunner
 from trainmaster_trainer.evaluation.validation import GiveUp, Validation, evaluate
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.channel import Reporter
@@ -16,7 +16,7 @@ from trainmaster_trainer.runtime.channel import Reporter
 @dataclass
 class Validator:
     validation: Validation
-    evaluator: Evaluator
+    scores: EvaluationRunner
     engine: Engine
     reporter: Reporter
     _last: Measurement | None = None  # of the last step
@@ -28,12 +28,12 @@ class Validator:
 
     def measure_baseline(self, give_up: GiveUp) -> bool:
         """Unless an earlier launch has. False if it gave up."""
-        if not (self.validation.corpus.validation and self.evaluator.lacks_baseline):
+        if not (self.validation.corpus.validation and self.scores.lacks_baseline):
             return True
         with self._timed():
             if (baseline := self.validation.baseline(self.engine, give_up)) is None:
                 return False
-        self.evaluator.note_baseline(baseline)
+        self.scores.note_baseline(baseline)
         self.reporter.say(f"Before training  validation loss {baseline.scores.get('loss', math.nan):.4f}")
         return True
 
@@ -51,5 +51,5 @@ class Validator:
             with self._timed():
                 _, measured = self.validation.in_parts(self.engine, lambda: False) or (None, None)
         if measured:
-            self.evaluator.note_result(measured, weights_step)
+            self.scores.note_result(measured, weights_step)
         return evaluate(self.engine, corpus.test, corpus.batch_size, lambda: False) if corpus.test else None

@@ -42,8 +42,8 @@ class Fsdp2Engine(SteppingEngine):
         )
         self._model, self._root = self._sharded.module, self._sharded.root
         self._has_dropout, self._keep_gathered = inputs.spec.kind.has_dropout, plan.keep_gathered
-        self._trained = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
-        self._optimizer = ShardedAdamW(self._trained, inputs.spec.optimizer)
+        self.trainable = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
+        self._optimizer = ShardedAdamW(self.trainable, inputs.spec.optimizer)
         self._host_copy = HostCopy(world.on_gpu)
         if inputs.checkpoint:
             self.load(inputs.checkpoint)
@@ -100,7 +100,7 @@ class Fsdp2Engine(SteppingEngine):
             self._warn(shortfall)
         return global_loss, math.sqrt(squared_norm), global_sums
 
-    def _update(self, learning_rate: float, gradient_factor: float) -> None:
+    def apply_update(self, learning_rate: float, gradient_factor: float) -> None:
         self._optimizer.update(learning_rate, gradient_factor)
         self._optimizer.clear_gradients()
 
@@ -121,7 +121,7 @@ class Fsdp2Engine(SteppingEngine):
         tensors = {
             name: tensor
             for name, tensor in self._stored_tensors().items()
-            if name in self._trained or not (self._adapter or is_inside(name, self._sharded.towers))
+            if name in self.trainable or not (self._adapter or is_inside(name, self._sharded.towers))
         }
         return {"model": tensors, "optimizer": self._optimizer.state, "loss_scale": scale}
 
@@ -138,7 +138,7 @@ class Fsdp2Engine(SteppingEngine):
 
     def load(self, folder: StoragePath) -> None:
         state = self._state()
-        if self._sharded.towers and f"model.{next(iter(self._trained))}" not in stored_keys(folder):
+        if self._sharded.towers and f"model.{next(iter(self.trainable))}" not in stored_keys(folder):
             rename = text_only_naming(self._model)  # the first release trained some in their text-only class
             state |= {
                 part: {rename(name): value for name, value in state[part].items()} for part in ("model", "optimizer")
@@ -148,7 +148,7 @@ class Fsdp2Engine(SteppingEngine):
 
     @torch.no_grad()
     def adapter_weights(self) -> dict[str, torch.Tensor]:
-        return {name: whole(parameter).detach().to("cpu", copy=True) for name, parameter in self._trained.items()}
+        return {name: whole(parameter).detach().to("cpu", copy=True) for name, parameter in self.trainable.items()}
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         # A module at a time, because some models store several of its tensors as one, or one as several.

@@ -159,7 +159,7 @@ class MegatronEngine(SteppingEngine):
         squared_norm, loss, *sums = self._totals(results, self._optimizer.squared_gradient_norm())
         return loss, math.sqrt(squared_norm), sums
 
-    def _update(self, learning_rate: float, gradient_factor: float) -> None:
+    def apply_update(self, learning_rate: float, gradient_factor: float) -> None:
         self._optimizer.update(learning_rate, gradient_factor)
 
     def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]:
