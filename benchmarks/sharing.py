@@ -91,11 +91,13 @@ def main(
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = MODEL,
     runs: int = 3,
     unshared: Annotated[bool, typer.Option(help="Also measure without shared prefixes.")] = False,
+    spare: Annotated[bool, typer.Option(help="Keep a spare process for restarts in place, as by default.")] = True,
 ) -> None:
     table, loaded = [], transformers.AutoTokenizer.from_pretrained(tokenizer.removeprefix("hf://"))
     for name in only or [name for name in WORKLOADS if unshared or name != "reasoning"]:
         with tempfile.TemporaryDirectory() as folder:
             spec = _spec(name, write_rows(Path(folder, "rows.jsonl"), rows_of(name, squad, loaded)), tokenizer)
+            spec |= {} if spare else {"runPolicy": {"restartsInPlace": 0}}
             first, row_tokens = ours(spec, True)
             # TRL trains a chat with reasoning as one sequence, without the earlier turns' reasoning.
             tries = [(theirs(spec, each), each) for each in _settings_to_try(spec, row_tokens) if name != "reasoning"]
