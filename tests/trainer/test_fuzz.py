@@ -19,7 +19,7 @@ from trainmaster.api.status import Status
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.model import Cluster
 from trainmaster_trainer.data.sources import find_source
-from trainmaster_trainer.run.identity import find_identity
+from trainmaster_trainer.run.locating import find_identity
 from trainmaster_trainer.run.tasks import TASKS
 from trainmaster_trainer.storage.digests import Stamps
 

@@ -14,8 +14,9 @@ from trainmaster.api.documents import dump_documents
 from trainmaster.api.reasons import Failure
 from trainmaster.cli.main import app
 from trainmaster.planning.gpus import CARDS
-from trainmaster.planning.plan import Planner, can_step_down
+from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
+from trainmaster.planning.stepping_down import can_step_down
 
 EXAMPLES = [*sorted(ROOT.glob("examples/**/*.yaml")), *sorted(external("examples").glob("*.yaml"))]
 

@@ -13,7 +13,8 @@ from trainmaster.api.status import Status
 from trainmaster.api.units import amount
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
-from trainmaster.reconcile.admission import admit_job, new_attempt
+from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.attempts import new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.names import attempt_labels, child_name, node_rank

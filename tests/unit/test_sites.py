@@ -19,7 +19,8 @@ from trainmaster.api.units import amount
 from trainmaster.controller import namespace_reader
 from trainmaster.controller.namespace_reader import bounds_on, gpus_of_claim
 from trainmaster.planning.gpus import CARDS
-from trainmaster.reconcile.admission import admit_job, new_attempt
+from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.attempts import new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.namespace import Bounds, Namespace

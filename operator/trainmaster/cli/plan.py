@@ -31,7 +31,7 @@ from trainmaster.planning.advice import fewest_gpus, refusal
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.shapes import Shape
-from trainmaster.reconcile.admission import spec_on_devices
+from trainmaster.reconcile.attempts import spec_on_devices
 from trainmaster.rendering.namespace import Namespace
 
 app = typer.Typer()

@@ -29,7 +29,7 @@ from trainmaster.api.status import Status
 from trainmaster.api.units import amount
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.reconcile.model import Child, Exit, Pod
-from trainmaster.rendering.pod import assignment_of
+from trainmaster.rendering.variables import assignment_of
 
 # -P keeps the working directory off the import path.
 SUPERVISOR = [sys.executable, "-P", "-m", "trainmaster_trainer.supervisor.main"]

@@ -10,7 +10,7 @@ from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
 from trainmaster.local.processes import LocalAttempt
-from trainmaster.reconcile.admission import spec_on_devices
+from trainmaster.reconcile.attempts import spec_on_devices
 from trainmaster.reconcile.model import Cluster, Decision, Observed
 from trainmaster.reconcile.reconciler import reconcile
 

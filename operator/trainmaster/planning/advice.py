@@ -10,7 +10,8 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.hardware import Hardware
-from trainmaster.planning.plan import Planner, Verdict, shortage
+from trainmaster.planning.plan import Planner
+from trainmaster.planning.verdict import Verdict, shortage
 
 _GPUS_PER_NODE = 8
 _MOST_GPUS = 1024

@@ -12,7 +12,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import MAX_MESSAGE_LENGTH
 from trainmaster.api.spec import POLICY_OF_PODS, Spec
 from trainmaster.api.status import RefusedEdit, Status
-from trainmaster.reconcile import admission
+from trainmaster.reconcile import admission, prerequisites
 from trainmaster.reconcile.model import Cluster, Obstacle
 
 _NOT_KEPT = ("env", "podTemplate")
@@ -82,7 +82,7 @@ def _obstacle(job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | 
             _check_same_run(last_good.spec, job.spec, status)
     except Failure as failure:
         return Obstacle(failure.reason.value, failure.message)
-    return admission.missing_prerequisite(job, cluster) or cluster.child_refusal
+    return prerequisites.missing_prerequisite(job, cluster) or cluster.child_refusal
 
 
 def _check_same_run(before: Spec, after: Spec, status: Status) -> None:

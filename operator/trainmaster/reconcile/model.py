@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.placement import Launcher
+from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Report
 from trainmaster.api.status import Attempt, Phase, Status
 from trainmaster.reconcile.policy import Policy
@@ -141,3 +142,6 @@ class Decision:
     events: tuple[Event, ...] = ()
     wake_at: datetime | None = None  # when the passing of time alone changes the answer
     needs_cluster: bool = False  # ask again with Observed.cluster filled in
+
+
+SUSPENDED = State("Suspended", Reason.SUSPENDED.value, "Set runPolicy.suspend to false to go on.")

@@ -1,15 +1,13 @@
 """The one pod template that both launchers wrap."""
 
-import json
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, MODEL_CACHE_VARIABLE, REPORT_PORT, Assignment, Plan
+from trainmaster.api.report import MODEL_CACHE_VARIABLE, REPORT_PORT
 from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
-from trainmaster.planning.environment import tuning_variables
 from trainmaster.rendering import affinity, flavors, requests
 from trainmaster.rendering.devices import find_devices, stated_template
 from trainmaster.rendering.kueue import is_held, topology_annotations
@@ -18,7 +16,8 @@ from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.preparation_pod import cut_down, needs_the_gpus_nodes
 from trainmaster.rendering.scratch import node_disk_bytes
-from trainmaster.rendering.volumes import MODEL_CACHE, SCRATCH, model_cache, mount_path, volumes_of
+from trainmaster.rendering.variables import trainer_variables
+from trainmaster.rendering.volumes import MODEL_CACHE, model_cache, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
 RENDEZVOUS_PORT = 23456
@@ -44,7 +43,7 @@ def pod_template(
     namespace = namespace or Namespace()
     site, devices = namespace.site, find_devices(job.spec, namespace)
     job = job.model_copy(update={"spec": (spec := devices.spec)})
-    (volumes, mounts), variables = volumes_of(spec), _environment(job, status, status.plan)
+    (volumes, mounts), variables = volumes_of(spec), trainer_variables(job, status, status.plan)
     if namespace.model_cache:
         volume, mount = model_cache(
             namespace.model_cache, job.metadata.namespace or "default", not isinstance(attempt, Preparation)
@@ -111,35 +110,3 @@ def pod_template(
     disk = node_disk_bytes(spec, status.plan, pod, bool(namespace.model_cache)) if may_ask_for_disk else 0
     requests.fill_in(pod["containers"][0]["resources"], spec.resources, status.plan, disk, namespace.bounds)
     return template
-
-
-def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> Assignment:
-    last = status.last_attempt
-    assert last
-    preparation = last if isinstance(last, Preparation) else None
-    return Assignment(
-        uid=job.metadata.uid,
-        attempt=preparation.after_attempt + 1 if preparation else last.number,
-        preparation=preparation.reach if preparation else None,
-        spec=job.spec.for_trainer(),
-        volumes=volumes,
-        last_step=status.progress.step if status.progress else 0,
-    )
-
-
-def _environment(job: TrainingJob, status: Status, plan: Plan) -> list[Json]:
-    volumes = {claim: mount_path(claim) for claim in job.spec.claims()}
-    assignment = assignment_of(job, status, volumes)
-    variables = {
-        # The kubelet expands $(NAME) in values, which could copy a secret into the spec.
-        ASSIGNMENT_VARIABLE: json.dumps(assignment.to_json()).replace("$", r"\u0024"),
-        "HOME": SCRATCH,
-        "TMPDIR": SCRATCH,
-        "USER": "trainer",  # torch looks the user up, and the UID may have no passwd entry
-    } | tuning_variables(job.spec, plan)
-    gpu = job.spec.resources.gpu
-    if gpu and gpu.type and status.preparation and status.preparation.plan == plan:
-        variables |= plan.variables or {}  # the trainer will know nothing that this plan did not
-    if not job.spec.resources.gpu:
-        variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask for every GPU of the node
-    return [{"name": name, "value": value} for name, value in variables.items()]

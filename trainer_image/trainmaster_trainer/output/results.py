@@ -1,11 +1,10 @@
 """What a finished run leaves: a model, an adapter, or both."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 
 from trainmaster.api.base import Json
-from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter, Tensors
@@ -14,7 +13,6 @@ from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, TrainerState
 from trainmaster_trainer.output.export import write_model
 from trainmaster_trainer.output.folder import OutputFolder
-from trainmaster_trainer.output.metric_lines import validation_losses
 from trainmaster_trainer.output.recorder import Recorder
 from trainmaster_trainer.output.replacing import read_export, replacing, retire
 from trainmaster_trainer.output.source_files import write_text_settings
@@ -68,34 +66,6 @@ class Results:
             return [f"{name}/{file}" for file in (read_marker(folder) or {})["files"].keys() - folder.sizes().keys()]
 
         return self.world.on_leader(lambda: sorted(file for name in self.folders for file in look(name)))
-
-    def choose_weights(self, engine: Engine, state: TrainerState) -> int:
-        """Puts the weights to export into the engine, and returns their step."""
-        if self.spec.output.export != "best":
-            return state.step
-        best = self.checkpoints.best
-        step = best.state.step if best else state.step
-        losses = self.world.on_leader(lambda: validation_losses(self.output.root))
-        if (
-            losses
-            and (lowest := min(losses, key=losses.__getitem__)) != step
-            and losses[lowest] < losses.get(step, math.inf)
-        ):
-            raise Failure(
-                Reason.OUTPUT_CONFLICT,
-                f"spec.output.export: the lowest validation loss was at step {lowest}, whose checkpoint was not kept. "
-                "Set output.export: last, or train again in a new folder.",
-            )
-        if best is None or step == state.step:
-            return step
-        if not self.checkpoints.is_intact(best):
-            raise Failure(
-                Reason.CHECKPOINT_CORRUPT,
-                f"The best checkpoint, {best.folder.location}, is damaged. Restore it, or set output.export to last.",
-            )
-        self.reporter.say(f"Exporting step {step}, whose validation loss was the lowest")
-        engine.load(best.folder)
-        return step
 
     def write(self, engine: Engine, state: TrainerState, weights_step: int) -> Json:
         """Returns what the markers say."""

@@ -4,15 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from trainmaster_trainer.evaluation.validation import Validation
-from trainmaster_trainer.output.checkpoints import Saved, TrainerState
+from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.compiled import CompileCache
-from trainmaster_trainer.output.metric_lines import last_logged_step
 from trainmaster_trainer.output.metrics import MetricsLog, rewind_log
 from trainmaster_trainer.output.profiles import Profiler
 from trainmaster_trainer.output.saving import Saver
 from trainmaster_trainer.run.models import build_engine
 from trainmaster_trainer.run.planning import require_variables
 from trainmaster_trainer.run.resume import Fresh, Resume
+from trainmaster_trainer.run.starting import rewind_to
 from trainmaster_trainer.run.state import Run
 from trainmaster_trainer.training.callbacks import Callback, CollectGarbage, KeepCompiledCode, LogLaunch, Profiling
 from trainmaster_trainer.training.progress import ProgressLog
@@ -26,7 +26,7 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
     spec, plan, output, corpus = job.spec, results.plan, results.output, run.corpus
     require_variables(plan, run.options, world)
     saved, exported = start.checkpoint if isinstance(start, Resume) else None, results.exported_step()
-    state, lost = run.as_own(saved.state if saved else TrainerState()), _rewind(run, saved, exported)
+    state, lost = run.as_own(saved.state if saved else TrainerState()), rewind_to(run, saved, exported)
     if isinstance(start, Resume) and start.left_over:
         corpus = replace(corpus, left_over=(state.step + 1, start.left_over))
     world.on_leader(lambda: run.trackers.start(spec, recorder.launch.to_json(), output.root, reporter.warn))
@@ -57,39 +57,3 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
         callbacks=callbacks,
         reached_before=state.step + lost,
     )
-
-
-def _rewind(run: Run, saved: Saved | None, exported: int) -> int:
-    """Goes back to the checkpoint, and says so if the run had got further. Returns the steps that this job loses."""
-    reporter, recorder, store, step = (
-        run.reporter,
-        run.recorder,
-        run.results.checkpoints,
-        saved.state.step if saved else 0,
-    )
-    record, launch = recorder.record, recorder.launch
-    logged = run.world.on_leader(lambda: last_logged_step(run.results.output.root))
-    if exported > (store.latest.state.step if store.latest else 0):
-        start = f"goes back to step {step + 1}" if step else "starts again from step 1"
-        warning = (
-            f"The output holds a result of step {exported}, but no checkpoint of it, so training {start}. That "
-            "result stays until the new one is whole. To build on it instead, name it as model.source of a new job."
-        )
-    elif logged and record.history and not step:
-        warning = f"No checkpoint of the {logged} steps so far exists, so training starts again from step 1."
-    else:
-        warning = None
-    store.go_on_from(saved, reporter.warn)
-    if warning:
-        reporter.warn(warning)
-    reporter.report.checkpoints = store.reported()
-    if launch.steps_down or launch.compile_failure:  # until a step is trained, it gains only what the next must know
-        record.planned_for, record.steps_down = launch.planned_for, launch.steps_down
-        record.compile_failure = launch.compile_failure
-    run.world.on_leader(recorder.write)
-    recorder.rewind(step, saved.run if saved else None)
-    # The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too.
-    is_same_job = run.earlier and run.earlier.job == launch.job
-    lost = max(0, max(logged, run.options.last_step) - step) if is_same_job else 0
-    reporter.report.lost_steps = launch.lost_steps = launch.lost_steps + lost
-    return lost

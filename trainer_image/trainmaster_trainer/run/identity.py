@@ -1,25 +1,19 @@
-"""Finds a job's inputs, and sums up what makes this run the run that it is."""
+"""The inputs and settings that tell one run from another."""
 
-import hashlib
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
 from trainmaster.api.identity import run_settings
 from trainmaster.api.spec import Spec
-from trainmaster.planning.presets import PRESETS, model_location
 from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
-from trainmaster_trainer.adapters.prompts import table
-from trainmaster_trainer.data.sources import TokenSource
-from trainmaster_trainer.models.chat_template import read_chat_template
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.second import describe_second
 from trainmaster_trainer.objectives.balancing import with_balancing
-from trainmaster_trainer.run.inputs import Input, find_inputs
+from trainmaster_trainer.run.inputs import Input
 from trainmaster_trainer.storage.digests import Digests, SampledDigests
-from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.markers import FORMAT_VERSION
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -99,54 +93,3 @@ class Identity:
         for item in self.inputs:
             entries |= {f"the content of {name}": digest for name, digest in item.contents.items()}
         return entries
-
-
-def _pinned(
-    field: str, location: str, revision: str | None, volumes: dict[str, str], pins: dict[str, str]
-) -> ModelFiles:
-    """A branch that has moved since the run began is still read at its commit of then."""
-    pin = f"model {location}@{revision or 'main'}"
-    files = ModelFiles(f"spec.{field}", location, volumes, pins.get(pin, revision)).pinned()
-    if files.revision:
-        pins[pin] = files.revision
-    return files
-
-
-def find_model(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> ModelFiles | None:
-    location = model_location(spec.model)
-    return _pinned("model.source", location, spec.model.revision, volumes, pins) if location else None
-
-
-def find_identity(
-    spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, str], digests: Digests, is_earlier_run: bool = False
-) -> Identity:
-    pins, preset = dict(earlier_pins), spec.model.preset
-    inputs = find_inputs(spec, volumes, pins, digests, is_earlier_run)
-    model = tokenizer = find_model(spec, volumes, pins)
-    contents = {"model.source": model.identity(digests)} if model else {"model.preset": str(preset)}
-    needs_tokenizer = any(not isinstance(item.source, TokenSource) or str(preset).startswith("bert") for item in inputs)
-    default = PRESETS[preset].tokenizer if preset and not model and needs_tokenizer else None
-    if location := spec.model.tokenizer or default:
-        tokenizer = _pinned("model.tokenizer", location, None, volumes, pins)
-        contents["model.tokenizer"] = tokenizer.identity(digests)
-    earlier = None
-    if spec.prompt_learning and spec.prompt_learning.restore_from:
-        earlier = locate(spec.prompt_learning.restore_from, volumes)
-        earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
-        table.PromptTable.read(earlier)
-        contents["promptLearning.restoreFrom"] = "".join(digests.of([earlier / name for name in table.FILES]))
-    second = None
-    if spec.second_model:
-        field, stated = spec.second_model
-        second = _pinned(field, stated.source, stated.revision, volumes, pins)
-        contents[field] = second.identity(digests)
-    template = None
-    if location := spec.data.template_location:
-        template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
-        contents["the content of data.chatTemplate"] = hashlib.sha256(template.encode()).hexdigest()[:16]
-    adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
-    if adapter:
-        contents["lora.from"] = adapter.identity(digests)
-    return Identity(
-        model, tokenizer, inputs, pins, contents, earlier, second, template, adapter, digests, is_earlier_run
-    )

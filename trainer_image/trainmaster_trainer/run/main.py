@@ -9,7 +9,8 @@ from trainmaster_trainer.run.finalize import accept_result, finalize, note_crash
 from trainmaster_trainer.run.opening import connect, fetch_weights_ahead, locked_output
 from trainmaster_trainer.run.resolve import resolve
 from trainmaster_trainer.run.resume import Finished
-from trainmaster_trainer.run.state import Run, find_start, open_run
+from trainmaster_trainer.run.starting import find_start
+from trainmaster_trainer.run.state import Run, open_run
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
 from trainmaster_trainer.runtime.stopping import Stopped
 from trainmaster_trainer.storage.locations import locate

@@ -11,7 +11,8 @@ from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.publishing import check_access
 from trainmaster_trainer.output.record import RunRecord, check_same_run, different_run, find_run, has_results
 from trainmaster_trainer.run.earlier_releases import as_this_release_sees_it, began_earlier, with_its_settings
-from trainmaster_trainer.run.identity import Identity, find_identity
+from trainmaster_trainer.run.identity import Identity
+from trainmaster_trainer.run.locating import find_identity
 from trainmaster_trainer.run.planning import Planner, first_plan
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World

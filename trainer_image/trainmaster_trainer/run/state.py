@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from trainmaster.api.reasons import Failure
 from trainmaster.api.report import Assignment
 from trainmaster_trainer.evaluation.runner import EvaluationRunner
 from trainmaster_trainer.output.checkpoints import CheckpointStore, TrainerState
@@ -16,7 +15,6 @@ from trainmaster_trainer.run.data import JobWithData
 from trainmaster_trainer.run.earlier_releases import reading_warning
 from trainmaster_trainer.run.evaluators import build_evaluation
 from trainmaster_trainer.run.final_plan import plan_and_record
-from trainmaster_trainer.run.resume import Conflict, Finished, Fresh, Resume, decide
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
 from trainmaster_trainer.runtime.stopping import StopRequest
 from trainmaster_trainer.runtime.world import World
@@ -68,16 +66,3 @@ def open_run(
     evaluation = build_evaluation(data, results, assignment.volumes, stop)
     launch_log = LaunchLog(output, reporter, {"job": assignment.uid, "attempt": assignment.attempt})
     return Run(data, options, earlier, results, evaluation, launch_log, Trackers(), stop)
-
-
-def find_start(run: Run) -> Fresh | Resume | Finished:
-    """A checkpoint's files are checked only once it is chosen."""
-    results, store, found = run.results, run.results.checkpoints, run.results.find()
-    export, missing = (Finished(*found), results.missing_files()) if found else (None, [])
-    while True:
-        start = decide(run.job.spec, run.corpus, run.recorder.record, store.kept, export, missing)
-        if isinstance(start, Conflict):
-            raise Failure(start.reason, start.message)
-        if not isinstance(start, Resume) or store.is_intact(start.checkpoint):
-            return start
-        store.pass_over(start.checkpoint)

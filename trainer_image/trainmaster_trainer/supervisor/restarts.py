@@ -5,7 +5,8 @@ import contextlib
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Outcome, Report
 from trainmaster.api.spec import Spec
-from trainmaster.planning.plan import Planner, can_step_down
+from trainmaster.planning.plan import Planner
+from trainmaster.planning.stepping_down import can_step_down
 from trainmaster_trainer.runtime.channel import LaunchOptions
 
 # Not a GPU's fault: that wants another node.

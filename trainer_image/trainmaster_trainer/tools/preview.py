@@ -1,12 +1,8 @@
 """`trainmaster preview`. It takes the path that training takes, so what it shows is what is trained on."""
 
-import itertools
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
@@ -14,19 +10,18 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.layout import check_model
 from trainmaster.planning.templates import check_prompt_learning
-from trainmaster_trainer.data.examples import IGNORED, Example
 from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.data.overlong import LengthLimit
 from trainmaster_trainer.data.tally import Tally
-from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.run.identity import find_identity
 from trainmaster_trainer.run.inputs import Input
+from trainmaster_trainer.run.locating import find_identity
 from trainmaster_trainer.run.reading import datasets_of, fit_model, load_input, split_rows, warnings_of
 from trainmaster_trainer.run.tasks import TASKS
 from trainmaster_trainer.storage.digests import Stamps
 from trainmaster_trainer.tasks.base import Task
 from trainmaster_trainer.tasks.blocks import prepare_here
 from trainmaster_trainer.tools.data_statistics import length_statistics, sharing
+from trainmaster_trainer.tools.segments import show_example
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
@@ -54,7 +49,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
         for each in own:
             total.add(each.tally)
         examples = [
-            _shown(example, spec, model) | {"source": each.item.entry.source}
+            show_example(example, spec, model) | {"source": each.item.entry.source}
             for each in own
             for index in range(min(count, len(each.dataset or ())))
             for example in each.dataset.group(index, 0)
@@ -70,33 +65,3 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
             **length_statistics(train, model.writes_text),
             **sharing(spec, model, train),
         }
-
-
-def _shown(example: Example, spec: Spec, model: ModelDescription) -> Json:
-    """A masked model predicts each token in its place, a causal one from the place before."""
-    tokenizer, vocabulary = model.require_tokenizer(), model.text_config.vocab_size
-    trained = example.targets != IGNORED
-    if not model.writes_text:
-        tokens = np.where(trained, example.targets, example.tokens)
-    else:
-        tokens, trained = np.append(example.tokens, example.targets[-1]), np.append(False, trained)
-
-    def text(ids: Any) -> str:
-        runs = ((virtual, list(run)) for virtual, run in itertools.groupby(ids, lambda token: token >= vocabulary))
-        return "".join(
-            f"<{len(run)} virtual>" if virtual else tokenizer.decode(run, clean_up_tokenization_spaces=False)
-            for virtual, run in runs
-        )
-
-    # Alone, a piece may lose the space before it, so each is told by what it adds to the text so far.
-    segments, end, before = [], 0, ""
-    for flag, run in itertools.groupby(trained):
-        end += len(list(run))
-        so_far = text(tokens[:end])
-        segments.append({"text": so_far[len(before) :], "trained": bool(flag)})
-        before = so_far
-    learned = "".join(str(segment["text"]) for segment in segments if segment["trained"])
-    shown = {"text": before, "trained": learned, "tokens": len(tokens), "segments": segments}
-    if model.classifies:
-        return shown | {"label": model.config.id2label[example.label]}
-    return shown | ({"side": ("chosen", "rejected")[example.label or 0]} if spec.kind.examples_per_row == 2 else {})

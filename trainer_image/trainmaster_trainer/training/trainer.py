@@ -11,6 +11,7 @@ from trainmaster.api.report import Outcome
 from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import Engine
+from trainmaster_trainer.output.best_weights import choose_weights
 from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.runtime import liveness
@@ -143,7 +144,7 @@ class Trainer:
     def export(self) -> Outcome:
         self.reporter.enter("Exporting")
         self.progress.sync()
-        weights_step = self.results.choose_weights(self.engine, self.state)
+        weights_step = choose_weights(self.results, self.engine, self.state)
         if metrics := self.validator.measure_result(weights_step, is_last_step=weights_step == self.state.step):
             self._require_finite("The test loss is", metrics["loss"])
             self.state.test_loss = metrics["loss"]

@@ -1,0 +1,84 @@
+"""Creates, deletes and looks at a job's children and pods."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from trainmaster import kube as api
+from trainmaster.api.base import Json
+from trainmaster.api.reasons import Reason
+from trainmaster.api.status import Status
+from trainmaster.controller.cache import Entry
+from trainmaster.controller.cluster_reader import ClusterReader, without_values
+from trainmaster.controller.observe import read_child, read_pod
+from trainmaster.reconcile.model import Child, Observed, Obstacle
+from trainmaster.rendering.gangs import GANGS, group_name
+from trainmaster.rendering.names import UID_LABEL
+
+_SLOW_START = timedelta(seconds=3)
+_NO_CONTROLLER = timedelta(seconds=30)
+_PODS_ASKED_ABOUT = 4  # in one pass, since each costs a request. The others' turn comes as these start
+
+
+def create(kube: api.Kube, body: Json, dry_run: bool = False) -> Json | Obstacle | None:
+    """None if it was there already."""
+    try:
+        return kube.create(api.resource_of(body["apiVersion"], body["kind"]), body, dry_run)
+    except api.NETWORK_ERRORS as error:
+        words = f"The API server did not answer ({type(error).__name__}); a webhook may be holding it up."
+        return Obstacle("ChildRefused", f"The {body['kind']} could not be created. {words}")
+    except api.ApiError as error:  # a webhook that is down gives a 500
+        reason = Reason.INVALID_SPEC.value if error.status in (400, 422) else "ChildRefused"
+        return Obstacle(reason, f"The cluster refused the {body['kind']}: {without_values(error.message)}")
+
+
+def delete(kube: api.Kube, namespace: str, child: Child) -> None:
+    if child.launcher == "job":
+        kube.delete(api.SERVICES, namespace, child.name)
+    for gang in (gang for kind, gang in GANGS.items() if kind == child.gang_scheduler):
+        kube.delete(api.resource_of(gang.api_version, "PodGroup"), namespace, group_name(child.name))
+    kube.delete(api.JOBS if child.launcher == "job" else api.PYTORCH_JOBS, namespace, child.name, child.uid)
+
+
+def refresh(kube: api.Kube, body: Json, entry: Entry) -> list[str]:
+    namespace, selector = body["metadata"]["namespace"], f"{UID_LABEL}={body['metadata']['uid']}"
+    if not any(body.get("status", {}).get(key) for key in ("attempts", "preparation")):
+        return []  # an attempt is recorded before its child exists
+    # Pods first, so that the suspension which took one away is never missed.
+    pods = {pod.uid: pod for pod in map(read_pod, kube.find(api.PODS, namespace, labelSelector=selector))}
+    bodies = [
+        child
+        for resource in (api.JOBS, api.PYTORCH_JOBS)
+        for child in kube.find(resource, namespace, labelSelector=selector)
+    ]
+    children = {child.uid: child for child in map(read_child, bodies)}
+    stale = [uid for uid in (*entry.children, *entry.pods) if uid not in children and uid not in pods]
+    entry.children = children
+    entry.pods = {uid: replace(pod, gone=True) for uid, pod in entry.pods.items()} | pods
+    return stale
+
+
+def observe(reader: ClusterReader, body: Json, status: Status, entry: Entry, now: datetime) -> Observed:
+    observed = Observed(tuple(entry.children.values()), tuple(entry.pods.values()))
+    if not (attempt := status.live_attempt):
+        return observed
+    child, namespace = observed.child_of(attempt), body["metadata"]["namespace"]
+    observed = replace(observed, report=entry.reports.get(attempt.key))
+    if child is None:
+        return replace(observed, refusal=entry.refusals.get(attempt.key))
+    if child.suspended:
+        return replace(observed, workload=reader.workload(namespace, child))
+    pods = [pod for pod in observed.pods_of(attempt) if not pod.gone]
+    if attempt.started_at or not attempt.admitted_at:
+        return observed
+    waited = now - max(attempt.admitted_at, attempt.created_at)
+    if waited >= _SLOW_START:
+        slow = [pod for pod in pods if pod.node and not (pod.started or pod.is_leaving)][:_PODS_ASKED_ABOUT]
+        told = {pod.uid: reader.with_kubelets_words(namespace, pod) for pod in slow}
+        observed = replace(observed, pods=tuple(told.get(pod.uid, pod) for pod in observed.pods))
+    if len(pods) >= attempt.nodes:
+        return observed
+    refusal = reader.pod_refusal(namespace, child) if waited >= _SLOW_START else None
+    if not (refusal or pods) and waited >= _NO_CONTROLLER and child.launcher == "pytorchjob":
+        words = f"PyTorchJob {child.name} has no pods. Check that Kubeflow's training operator runs, and its log."
+        refusal = Obstacle("NoPods", words)
+    return replace(observed, refusal=refusal)

@@ -1,0 +1,56 @@
+"""Asks the reconciler, and reads the cluster for it only when its answer depends on that."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+
+from trainmaster import kube as api
+from trainmaster.api.base import Json
+from trainmaster.api.documents import InvalidManifest
+from trainmaster.api.job import TrainingJob
+from trainmaster.api.manifest import validate_job
+from trainmaster.api.reasons import Reason
+from trainmaster.api.site import QUEUE_LABEL, Sites
+from trainmaster.api.status import Status
+from trainmaster.controller.children import create
+from trainmaster.controller.cluster_reader import ClusterReader
+from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.attempts import next_status
+from trainmaster.reconcile.edits import accepted_digest, last_good_job
+from trainmaster.reconcile.model import Cluster, Decision, Observed, Obstacle
+from trainmaster.reconcile.reconciler import reconcile, refuse_unreadable
+from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.pod import TrainerImage
+
+
+@dataclass(frozen=True)
+class Decider:
+    kube: api.Kube
+    reader: ClusterReader
+    sites: Sites
+    default_image: TrainerImage
+
+    def decide(self, body: Json, before: Status, observed: Observed, now: datetime, may_read: bool) -> Decision:
+        document = {key: body[key] for key in ("apiVersion", "kind", "metadata", "spec")}
+        site = self.sites.of(body["metadata"]["namespace"])
+        try:
+            decide = partial(reconcile, job := site.with_defaults(validate_job(document)), before)
+        except InvalidManifest as problems:
+            decide, job = partial(refuse_unreadable, document, before, str(problems)), None
+        decision = decide(observed, now)
+        if not (decision.needs_cluster and may_read):
+            return decision
+        specs = [each.spec for each in (job, last_good_job(document, before)) if each]
+        queue = body["metadata"].get("labels", {}).get(QUEUE_LABEL) or site.queue
+        cluster = self.reader.cluster(body["metadata"]["namespace"], specs, queue)
+        decision = decide(replace(observed, cluster=cluster), now)
+        if job and before.live_attempt and accepted_digest(decision.status) not in (None, accepted_digest(before)):
+            cluster = replace(cluster, child_refusal=self._try_child(job, before, cluster))
+            return decide(replace(observed, cluster=cluster), now) if cluster.child_refusal else decision
+        return decision
+
+    def _try_child(self, job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | None:
+        """Only the API server knows all that a pod may hold. A quota's refusal may pass once the old pods are gone."""
+        trial = next_status(job, cluster, status, admit_job(job, cluster, status))
+        answer = create(self.kube, render_attempt(job, trial, self.default_image, cluster.namespace)[-1], dry_run=True)
+        return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None

@@ -1,0 +1,34 @@
+"""What to give up when a plan has run out of memory."""
+
+from dataclasses import replace
+
+from trainmaster.api.report import Plan
+from trainmaster.api.spec import Spec
+from trainmaster.planning.layout import stated_layout
+from trainmaster.planning.search import RECOMPUTATIONS
+from trainmaster.planning.workload import Choice
+
+
+def smaller(spec: Spec, choice: Choice) -> Choice | None:
+    """The next thing to try when memory has run out. It changes nothing that the user has stated."""
+    if choice.micro_batch_size > 1 and not spec.training.micro_batch_size:
+        return replace(choice, micro_batch_size=choice.micro_batch_size // 2)
+    if choice.keep_gathered and not spec.parallelism.keep_gathered:
+        return replace(choice, keep_gathered=False)
+    if choice.recomputation != "full" and not spec.training.activation_checkpointing:
+        return replace(choice, recomputation=RECOMPUTATIONS[RECOMPUTATIONS.index(choice.recomputation) + 1])
+    return None
+
+
+def can_step_down(spec: Spec, plan: Plan) -> bool:
+    recomputation = next(mode for mode in RECOMPUTATIONS if mode == plan.activation_checkpointing)
+    return (
+        smaller(spec, Choice(stated_layout(spec), plan.micro_batch_size, recomputation, plan.keep_gathered)) is not None
+    )
+
+
+def describe_choice(choice: Choice) -> str:
+    return (
+        f"microBatchSize {choice.micro_batch_size}, activationCheckpointing {choice.recomputation} and "
+        f"keepGathered {str(choice.keep_gathered).lower()}"
+    )

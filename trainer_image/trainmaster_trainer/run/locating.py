@@ -1,0 +1,65 @@
+"""Finds a job's models and data, and pins each to what it holds now."""
+
+import hashlib
+
+from trainmaster.api.spec import Spec
+from trainmaster.planning.presets import PRESETS, model_location
+from trainmaster_trainer.adapters.prompts import table
+from trainmaster_trainer.data.sources import TokenSource
+from trainmaster_trainer.models.chat_template import read_chat_template
+from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.run.identity import Identity
+from trainmaster_trainer.run.inputs import find_inputs
+from trainmaster_trainer.storage.digests import Digests
+from trainmaster_trainer.storage.locations import locate
+
+
+def _pinned(
+    field: str, location: str, revision: str | None, volumes: dict[str, str], pins: dict[str, str]
+) -> ModelFiles:
+    """A branch that has moved since the run began is still read at its commit of then."""
+    pin = f"model {location}@{revision or 'main'}"
+    files = ModelFiles(f"spec.{field}", location, volumes, pins.get(pin, revision)).pinned()
+    if files.revision:
+        pins[pin] = files.revision
+    return files
+
+
+def find_model(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> ModelFiles | None:
+    location = model_location(spec.model)
+    return _pinned("model.source", location, spec.model.revision, volumes, pins) if location else None
+
+
+def find_identity(
+    spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, str], digests: Digests, is_earlier_run: bool = False
+) -> Identity:
+    pins, preset = dict(earlier_pins), spec.model.preset
+    inputs = find_inputs(spec, volumes, pins, digests, is_earlier_run)
+    model = tokenizer = find_model(spec, volumes, pins)
+    contents = {"model.source": model.identity(digests)} if model else {"model.preset": str(preset)}
+    needs_tokenizer = any(not isinstance(item.source, TokenSource) or str(preset).startswith("bert") for item in inputs)
+    default = PRESETS[preset].tokenizer if preset and not model and needs_tokenizer else None
+    if location := spec.model.tokenizer or default:
+        tokenizer = _pinned("model.tokenizer", location, None, volumes, pins)
+        contents["model.tokenizer"] = tokenizer.identity(digests)
+    earlier = None
+    if spec.prompt_learning and spec.prompt_learning.restore_from:
+        earlier = locate(spec.prompt_learning.restore_from, volumes)
+        earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
+        table.PromptTable.read(earlier)
+        contents["promptLearning.restoreFrom"] = "".join(digests.of([earlier / name for name in table.FILES]))
+    second = None
+    if spec.second_model:
+        field, stated = spec.second_model
+        second = _pinned(field, stated.source, stated.revision, volumes, pins)
+        contents[field] = second.identity(digests)
+    template = None
+    if location := spec.data.template_location:
+        template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
+        contents["the content of data.chatTemplate"] = hashlib.sha256(template.encode()).hexdigest()[:16]
+    adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
+    if adapter:
+        contents["lora.from"] = adapter.identity(digests)
+    return Identity(
+        model, tokenizer, inputs, pins, contents, earlier, second, template, adapter, digests, is_earlier_run
+    )

@@ -1,0 +1,41 @@
+"""Shows an example as text, in the stretches that are trained on and those that are not."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from trainmaster.api.base import Json
+from trainmaster.api.spec import Spec
+from trainmaster_trainer.data.examples import IGNORED, Example
+from trainmaster_trainer.models.description import ModelDescription
+
+
+def show_example(example: Example, spec: Spec, model: ModelDescription) -> Json:
+    """A masked model predicts each token in its place, a causal one from the place before."""
+    tokenizer, vocabulary = model.require_tokenizer(), model.text_config.vocab_size
+    trained = example.targets != IGNORED
+    if not model.writes_text:
+        tokens = np.where(trained, example.targets, example.tokens)
+    else:
+        tokens, trained = np.append(example.tokens, example.targets[-1]), np.append(False, trained)
+
+    def text(ids: Any) -> str:
+        runs = ((virtual, list(run)) for virtual, run in itertools.groupby(ids, lambda token: token >= vocabulary))
+        return "".join(
+            f"<{len(run)} virtual>" if virtual else tokenizer.decode(run, clean_up_tokenization_spaces=False)
+            for virtual, run in runs
+        )
+
+    # Alone, a piece may lose the space before it, so each is told by what it adds to the text so far.
+    segments, end, before = [], 0, ""
+    for flag, run in itertools.groupby(trained):
+        end += len(list(run))
+        so_far = text(tokens[:end])
+        segments.append({"text": so_far[len(before) :], "trained": bool(flag)})
+        before = so_far
+    learned = "".join(str(segment["text"]) for segment in segments if segment["trained"])
+    shown = {"text": before, "trained": learned, "tokens": len(tokens), "segments": segments}
+    if model.classifies:
+        return shown | {"label": model.config.id2label[example.label]}
+    return shown | ({"side": ("chosen", "rejected")[example.label or 0]} if spec.kind.examples_per_row == 2 else {})
