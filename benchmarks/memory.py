@@ -22,7 +22,7 @@ class Case:
     ranks: int
     length: int
     micro: int = 1
-    passes: int = 2
+    micro_batches: int = 2
     recomputation: str = "none"
     parallelism: Json = field(default_factory=dict)
     precision: str = "bf16-mixed"
@@ -44,7 +44,11 @@ class Case:
             "training": {
                 "sequenceLength": self.length,
                 "microBatchSize": self.micro,
-                "globalBatchSize": self.micro * self.passes * self.ranks // layout["tensor"] // layout["pipeline"],
+                "globalBatchSize": self.micro
+                * self.micro_batches
+                * self.ranks
+                // layout["tensor"]
+                // layout["pipeline"],
                 "activationCheckpointing": self.recomputation,
                 "precision": self.precision,
                 "compile": self.compiled,
@@ -60,9 +64,9 @@ CASES = [
     Case("llama3-8b", "sft", 8, 4096),
     Case("llama3-8b", "sft", 2, 1024, recomputation="full"),
     Case("llama3-8b", "pretrain", 8, 8192, recomputation="selective"),
-    Case("llama3-70b", "sft", 64, 4096, passes=1, recomputation="full"),
-    Case("llama3-8b", "lora", 1, 4096, passes=1),
-    Case("llama3-70b", "lora", 8, 4096, passes=1, recomputation="full"),
+    Case("llama3-70b", "sft", 64, 4096, micro_batches=1, recomputation="full"),
+    Case("llama3-8b", "lora", 1, 4096, micro_batches=1),
+    Case("llama3-70b", "lora", 8, 4096, micro_batches=1, recomputation="full"),
     Case("llama3.2-1b", "sft", 1, 2048, micro=4, parallelism={"keepGathered": True}),
     Case("llama3.2-1b", "pretrain", 4, 2048, precision="fp32", parallelism={"replicate": 2}),
     Case("qwen2.5-7b", "pretrain", 8, 4096, parallelism={"tensor": 2}),
@@ -70,7 +74,7 @@ CASES = [
     Case("gpt-124m", "prompts", 1, 1024, micro=8, precision="fp16-mixed"),
     Case("bert-110m", "pretrain", 2, 512, micro=32),
     Case("llama3-8b", "pretrain", 8, 4096, parallelism=MEGATRON | {"tensor": 2}),
-    Case("llama3-8b", "sft", 8, 4096, passes=4, recomputation="full", parallelism=MEGATRON | {"pipeline": 4}),
+    Case("llama3-8b", "sft", 8, 4096, micro_batches=4, recomputation="full", parallelism=MEGATRON | {"pipeline": 4}),
     Case(
         "qwen2.5-7b",
         "pretrain",
@@ -83,19 +87,19 @@ CASES = [
     Case("bert-110m", "pretrain", 2, 512, micro=32, parallelism=MEGATRON),
     Case("llama3-8b", "pretrain", 8, 4096, precision="fp8-mixed"),
     Case("llama3-8b", "sft", 8, 2048, compiled=False),
-    Case("llama3-8b", "lora", 1, 4096, passes=1, compiled=False),
+    Case("llama3-8b", "lora", 1, 4096, micro_batches=1, compiled=False),
     Case("llama3-8b", "sft", 8, 4096, precision="fp8-mixed"),
     Case("llama3-8b", "sft", 8, 1024, micro=2, parallelism={"keepGathered": True}),
-    Case("llama3-8b", "lora", 1, 4096, passes=1, shared=True),
-    Case("llama3-8b", "qlora", 1, 2048, micro=2, passes=1, recomputation="full"),
-    Case("llama3-70b", "qlora", 1, 2048, micro=2, passes=1, recomputation="full"),
-    Case("llama3-70b", "qlora", 2, 2048, passes=1, recomputation="full"),
-    Case("Qwen/Qwen3-30B-A3B", "lora", 1, 2048, passes=1),
-    Case("Qwen/Qwen3-30B-A3B", "qlora", 1, 2048, passes=1, recomputation="full"),
+    Case("llama3-8b", "lora", 1, 4096, micro_batches=1, shared=True),
+    Case("llama3-8b", "qlora", 1, 2048, micro=2, micro_batches=1, recomputation="full"),
+    Case("llama3-70b", "qlora", 1, 2048, micro=2, micro_batches=1, recomputation="full"),
+    Case("llama3-70b", "qlora", 2, 2048, micro_batches=1, recomputation="full"),
+    Case("Qwen/Qwen3-30B-A3B", "lora", 1, 2048, micro_batches=1),
+    Case("Qwen/Qwen3-30B-A3B", "qlora", 1, 2048, micro_batches=1, recomputation="full"),
     Case("Qwen/Qwen3-30B-A3B", "sft", 8, 4096, recomputation="full"),
-    Case("openai/gpt-oss-20b", "lora", 1, 2048, passes=1, recomputation="full"),
-    Case("openai/gpt-oss-20b", "sft", 8, 2048, passes=1),
-    Case("Qwen/Qwen3-30B-A3B", "lora on experts", 1, 2048, passes=1),
+    Case("openai/gpt-oss-20b", "lora", 1, 2048, micro_batches=1, recomputation="full"),
+    Case("openai/gpt-oss-20b", "sft", 8, 2048, micro_batches=1),
+    Case("Qwen/Qwen3-30B-A3B", "lora on experts", 1, 2048, micro_batches=1),
 ]
 
 
@@ -119,7 +123,7 @@ def compare(case: Case, peaks: one_rank.Peaks) -> Json:
         "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}"
         + ", shared prefixes" * case.shared,
         "Layout": f"{plan.engine} on {case.ranks}{layout}",
-        "Passes": f"{case.passes} of {case.micro} x {case.length}",
+        "Micro-batches": f"{case.micro_batches} of {case.micro} x {case.length}",
         "Recomputed": case.recomputation,
         "Allocated": f"{peaks.allocated / 2**30:.2f} GiB",
         "Estimate": f"{allocated / peaks.allocated - 1:+.1%}",

@@ -822,7 +822,7 @@ spec:
                     description: 'Copies of the sharded model, so that gathers stay in a smaller group (fsdp2). Default: planned.'
                   keepGathered:
                     type: boolean
-                    description: 'Gather the weights and reduce the gradients once a step, not in every pass (fsdp2). Faster, but each GPU holds a whole copy of both. Default: planned.'
+                    description: 'Gather the weights and reduce the gradients once a step, not in every micro-batch (fsdp2). Faster, but each GPU holds a whole copy of both. Default: planned.'
                 type: object
                 description: How the work is split over ranks.
               training:
@@ -1200,7 +1200,7 @@ spec:
                     pattern: ^([0-9]{1,5}[dhms]){1,4}$
                     type: string
                   stallTimeout:
-                    description: 'End ranks that have not finished a pass in this time. Loading, compiling and saving get six times as long, and never stall while they read or write. 0s turns it off. Default: 10m.'
+                    description: 'End ranks that have not finished a micro-batch in this time. Loading, compiling and saving get six times as long, and never stall while they read or write. 0s turns it off. Default: 10m.'
                     pattern: ^([0-9]{1,5}[dhms]){1,4}$
                     type: string
                   restartsInPlace:

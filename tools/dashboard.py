@@ -4,7 +4,7 @@ from trainmaster.api.base import Json
 
 _JOBS = '{namespace=~"$namespace", name=~"$job"}'
 _JOB = "{{namespace}}/{{name}}"
-_PASS = "histogram_quantile(0.99, sum by (le) (rate(trainmaster_reconcile_duration_seconds_bucket[5m])))"
+_RECONCILE = "histogram_quantile(0.99, sum by (le) (rate(trainmaster_reconcile_duration_seconds_bucket[5m])))"
 # Title, unit, query, legend.
 _PANELS = [
     ("Jobs", "none", f"sum by (phase) (trainmaster_job_phase{_JOBS})", "{{phase}}"),
@@ -19,7 +19,7 @@ _PANELS = [
     ("Goodput", "percentunit", f"trainmaster_job_goodput{_JOBS}", _JOB),
     ("Restarts", "none", f"trainmaster_job_restarts{_JOBS}", _JOB),
     ("Checkpoint age", "s", f"trainmaster_job_checkpoint_age_seconds{_JOBS}", _JOB),
-    ("Reconcile time, 99th percentile", "s", _PASS, "operator"),
+    ("Reconcile time, 99th percentile", "s", _RECONCILE, "operator"),
     ("Reconcile errors", "ops", "sum(rate(trainmaster_reconcile_errors_total[5m]))", "operator"),
     ("Queue depth", "none", "sum(trainmaster_reconcile_queue_depth)", "operator"),
 ]

@@ -193,14 +193,14 @@ def forbid_reading(ending):
 
 
 def time_reference_scores(file):
-    """Writes the seconds of each pass of a frozen model that scores rows. Loading it is not counted."""
+    """Writes the seconds of each micro-batch of a frozen model that scores rows. Loading it is not counted."""
     import torch
 
     from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
 
-    original = ShardedFrozenModel.passes
+    original = ShardedFrozenModel.forward_each
 
-    def passes(model, draws):
+    def forward_each(model, draws):
         started = time.perf_counter()
         yield from original(model, draws)
         if torch.cuda.is_available():
@@ -208,7 +208,7 @@ def time_reference_scores(file):
         with open(file, "a") as seconds:
             print(time.perf_counter() - started, file=seconds)
 
-    ShardedFrozenModel.passes = passes
+    ShardedFrozenModel.forward_each = forward_each
 
 
 def save_gradients(loop, file):

@@ -96,7 +96,7 @@ def test_a_stated_reference_is_the_one_that_rewards_are_measured_against(train, 
 
 def test_reference_scores_are_kept_and_a_longer_run_computes_those_that_it_lacks(train, data):
     settings = merged(PREFERENCE, {"training": {"globalBatchSize": 1}})
-    no_model = partial(hooks.raise_at, "run.objective_setup:ObjectiveSetup.second_model", None, KeyError())
+    no_model = partial(hooks.raise_at, "run.objective_setup:ObjectiveSetup.reference_model", None, KeyError())
     train("run", hook=partial(hooks.stop_during_step, 1), expect="Preempted", **settings)
     assert_same_run(train("run", hook=no_model, **settings), train(**settings))
     settings["training"]["maxSteps"] = 8

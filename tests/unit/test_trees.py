@@ -27,10 +27,10 @@ def test_a_forest_holds_each_distinct_prefix_once_and_gives_every_sequence_back(
 def test_each_unit_is_in_one_pass_and_no_pass_outgrows_its_room(sequences, ranks, size, per_unit):
     units = [list(map(np.array, sequences[start : start + per_unit])) for start in range(0, len(sequences), per_unit)]
     capacity = 60 * size * per_unit
-    passes = assign_trees(units, ranks, capacity, 2 * capacity)
-    assert sorted(index for own in passes for pack in own for index in pack) == list(range(len(units)))
-    assert len({len(own) for own in passes}) == 1
-    for pack in ([each for index in pack for each in units[index]] for own in passes for pack in own):
+    micro_batches = assign_trees(units, ranks, capacity, 2 * capacity)
+    assert sorted(index for own in micro_batches for pack in own for index in pack) == list(range(len(units)))
+    assert len({len(own) for own in micro_batches}) == 1
+    for pack in ([each for index in pack for each in units[index]] for own in micro_batches for pack in own):
         assert tree_size(pack) <= capacity
         assert sum(map(len, pack)) <= 2 * capacity
 

@@ -12,7 +12,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The operator's passes keep failing. Its log has the cause.
+          summary: The operator's reconciles keep failing. Its log has the cause.
       - alert: TrainingJobFailed
         expr: max by (namespace, name) (trainmaster_job_phase{phase="Failed"})
         labels: {severity: warning}

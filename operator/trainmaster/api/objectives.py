@@ -9,7 +9,7 @@ from trainmaster.api.inputs import Name, hub_only
 from trainmaster.api.locations import InputLocation
 
 
-class SecondModel(Section):
+class ReferenceModel(Section):
     source: InputLocation = Field(description="A causal model with the same vocabulary, on the hub or in a folder.")
     revision: Name | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
 
@@ -23,7 +23,7 @@ class Preference(Section):
         None, ge=0, description="By how much the chosen reward is to lead (dpo, simpo). Default: 0, and 0.5 for simpo."
     )
     sft_weight: float = Field(0.0, ge=0, description="Adds this much cross-entropy on the chosen answers.")
-    reference: SecondModel | None = Field(None, description="What rewards are measured against. Default: the model.")
+    reference: ReferenceModel | None = Field(None, description="What rewards are measured against. Default: the model.")
 
     @property
     def uses_reference(self) -> bool:
@@ -31,6 +31,6 @@ class Preference(Section):
 
 
 class Distillation(Section):
-    teacher: SecondModel = Field(description="The frozen model to learn from.")
+    teacher: ReferenceModel = Field(description="The frozen model to learn from.")
     temperature: float = Field(1.0, gt=0, description="Softens both models' probabilities.")
     hard_weight: float = Field(0.5, ge=0, le=1, description="The share of the loss that is plain cross-entropy.")

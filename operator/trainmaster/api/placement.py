@@ -102,8 +102,8 @@ class Parallelism(Section):
     )
     keep_gathered: bool | None = Field(
         None,
-        description="Gather the weights and reduce the gradients once a step, not in every pass (fsdp2). Faster, "
-        "but each GPU holds a whole copy of both. Default: planned.",
+        description="Gather the weights and reduce the gradients once a step, not in every micro-batch (fsdp2). "
+        "Faster, but each GPU holds a whole copy of both. Default: planned.",
     )
 
 
@@ -136,8 +136,8 @@ class RunPolicy(Section):
     )
     stall_timeout: Duration = Field(
         "10m",
-        description="End ranks that have not finished a pass in this time. Loading, compiling and saving get six "
-        "times as long, and never stall while they read or write. 0s turns it off.",
+        description="End ranks that have not finished a micro-batch in this time. Loading, compiling and saving get "
+        "six times as long, and never stall while they read or write. 0s turns it off.",
     )
     restarts_in_place: int = Field(
         2,

@@ -11,7 +11,7 @@ from trainmaster.api.adapters import Lora
 from trainmaster.api.base import Json, Rule, Section, at_most_one
 from trainmaster.api.inputs import Data, Model
 from trainmaster.api.locations import Location
-from trainmaster.api.objectives import Distillation, Preference, SecondModel
+from trainmaster.api.objectives import Distillation, Preference, ReferenceModel
 from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplate, PreparationPod, Resources, RunPolicy
 from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
@@ -141,7 +141,7 @@ class Spec(Section):
         return self.lora.merge if self.lora else not self.freezes_model
 
     @property
-    def second_model(self) -> tuple[str, SecondModel] | None:
+    def reference_model(self) -> tuple[str, ReferenceModel] | None:
         """The teacher or the stated reference, with its field's path."""
         if self.distillation:
             return "distillation.teacher", self.distillation.teacher
@@ -155,7 +155,7 @@ class Spec(Section):
 
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
-        sources += [self.second_model[1].source] if self.second_model else []
+        sources += [self.reference_model[1].source] if self.reference_model else []
         sources += filter(None, [self.data.template_location])
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
         sources += filter(None, [self.lora and self.lora.start])

@@ -11,7 +11,7 @@ class TaskKind:
     reads_documents: bool = False  # they are joined and cut, so that all examples have one length
     takes_encoders: bool = False
     classifies: bool = False  # the model ends in a head for labels, not for tokens
-    examples_per_row: int = 1  # that one pass must hold together
+    examples_per_row: int = 1  # that one micro-batch must hold together
     has_row_formats: bool = True  # whether data.format chooses among them
     has_dropout: bool = True
     has_answers: bool = True  # that the model can be asked for, and scored on

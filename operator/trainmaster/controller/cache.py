@@ -10,7 +10,7 @@ from trainmaster.rendering import kueue
 
 @dataclass
 class Entry:
-    """Changed on the event loop only; a pass works on a copy."""
+    """Changed on the event loop only; a reconcile works on a copy."""
 
     job: Json | None = None
     children: dict[str, Child] = field(default_factory=dict)

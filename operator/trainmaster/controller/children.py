@@ -16,7 +16,7 @@ from trainmaster.rendering.names import UID_LABEL
 
 _SLOW_START = timedelta(seconds=3)
 _NO_CONTROLLER = timedelta(seconds=30)
-_PODS_ASKED_ABOUT = 4  # in one pass, since each costs a request. The others' turn comes as these start
+_PODS_ASKED_ABOUT = 4  # in one reconcile, since each costs a request. The others' turn comes as these start
 
 
 def create(kube: api.Kube, body: Json, dry_run: bool = False) -> Json | Obstacle | None:

@@ -1,4 +1,4 @@
-"""What a pass reads besides the job's own objects."""
+"""What a reconcile reads besides the job's own objects."""
 
 import re
 import threading

@@ -27,7 +27,7 @@ def run_operator(settings: Settings) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for chatty in ("kopf.objects", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    sys.setswitchinterval(0.001)  # a pass would wait 5 ms for the watches after each of its requests
+    sys.setswitchinterval(0.001)  # a reconcile would wait 5 ms for the watches after each of its requests
     asyncio.run(_serve(settings))
 
 

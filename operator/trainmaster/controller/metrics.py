@@ -16,9 +16,9 @@ from trainmaster.api.status import Status
 from trainmaster.reconcile.accounts import gpu_seconds_by_stage, seconds_held
 from trainmaster.rendering.names import chosen_labels
 
-PASS_SECONDS = Histogram("trainmaster_reconcile_duration_seconds", "Time taken by one pass over one job.")
-PASS_ERRORS = Counter("trainmaster_reconcile_errors", "Passes that failed and were retried.")
-QUEUE_DEPTH = Gauge("trainmaster_reconcile_queue_depth", "Jobs that wait for a pass.")
+RECONCILE_SECONDS = Histogram("trainmaster_reconcile_duration_seconds", "Time taken by one reconcile of one job.")
+RECONCILE_ERRORS = Counter("trainmaster_reconcile_errors", "Reconciles that failed and were retried.")
+QUEUE_DEPTH = Gauge("trainmaster_reconcile_queue_depth", "Jobs that wait for a reconcile.")
 ACTIVE = Gauge("trainmaster_operator_active", "1 on the operator that acts, 0 on one that stands by.")
 
 _GAUGES = PROGRESS_GAUGES | {
@@ -67,7 +67,7 @@ class JobCollector(Collector):
             try:
                 status = Status.model_validate(job.get("status", {}))
             except ValidationError:
-                continue  # its passes fail and are counted; the other jobs' series must not go with it
+                continue  # its reconciles fail and are counted; the other jobs' series must not go with it
             labels = [job["metadata"]["namespace"], job["metadata"]["name"]]
             phase.add_metric([*labels, status.phase], 1)
             found = chosen_labels(job["metadata"].get("labels", {}), self._sites.of(labels[0]).labels)

@@ -43,7 +43,7 @@ class WorkQueue:
                 self._failures.pop(key, None)
             except Exception:
                 failures = self._failures[key] = self._failures.get(key, 0) + 1
-                log.exception("The pass over job %s failed; it will be retried", key)
+                log.exception("The reconcile of job %s failed; it will be retried", key)
                 self.add_after(key, min(_MAX_RETRY_SECONDS, 2 ** min(failures, 10) / 4))
             finally:
                 self._running.discard(key)

@@ -12,7 +12,7 @@ import aiohttp
 from trainmaster.api.base import Json
 from trainmaster.api.site import Sites
 from trainmaster.controller.cache import Entry
-from trainmaster.controller.metrics import PASS_ERRORS, PASS_SECONDS, QUEUE_DEPTH
+from trainmaster.controller.metrics import QUEUE_DEPTH, RECONCILE_ERRORS, RECONCILE_SECONDS
 from trainmaster.controller.observe import read_child, read_pod
 from trainmaster.controller.polling import fetch_report, polling_session
 from trainmaster.controller.queue import WorkQueue
@@ -79,7 +79,7 @@ class Controller:
         await asyncio.gather(self._poll(), self._resync(), *(self._queue.work() for _ in range(WORKERS)))
 
     def finish(self) -> None:
-        """Waits for the passes under way, and starts no other."""
+        """Waits for the reconciles under way, and starts no other."""
         self._may_act = lambda: False
         self._threads.shutdown(cancel_futures=True)
 
@@ -94,7 +94,7 @@ class Controller:
             if not entry.children and all(pod.gone for pod in entry.pods.values()):
                 del self._entries[uid]
             return
-        with PASS_SECONDS.time(), PASS_ERRORS.count_exceptions():
+        with RECONCILE_SECONDS.time(), RECONCILE_ERRORS.count_exceptions():
             result = await asyncio.get_running_loop().run_in_executor(
                 self._threads, self._syncer.sync, entry.job, entry.copy(), uid in self._unconfirmed
             )
@@ -102,7 +102,7 @@ class Controller:
         if result.job is None:
             self._entries.pop(uid, None)
             return
-        # One more pass follows each write, since a pass takes one step.
+        # One more reconcile follows each write, since a reconcile takes one step.
         if entry.remember_job(result.job):
             self._queue.add(uid)
         if result.created:

@@ -1,4 +1,4 @@
-"""One pass over one job against the API server: observe, decide, store, act."""
+"""Reconciles one job against the API server: observe, decide, store, act."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +49,7 @@ class Syncer:
             with contextlib.suppress(Exception):  # the first error is the one to log
                 self._report_error(body, error)
             # A future cannot carry every kind. With StopIteration it would never end, and its worker would be lost.
-            raise RuntimeError("The pass failed") from error
+            raise RuntimeError("The reconcile failed") from error
 
     def _report_error(self, body: Json, error: Exception) -> None:
         before = Status.model_validate(body.get("status", {}))

@@ -37,7 +37,7 @@ def run_locally(
     status, attempt = Status(), None
     try:
         while True:
-            # Read before the pods are, so that the last pass has seen every pod's outcome.
+            # Read before the pods are, so that the last reconcile has seen every pod's outcome.
             idle = attempt is None or attempt.ended
             observed = Observed(
                 children=(attempt.child,) if attempt and not attempt.stopping else (),

@@ -5,7 +5,7 @@ from trainmaster.planning.layout import Layout
 from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.workload import Workload
 
-ATTENTION_WORKSPACE_ROWS = 2  # for each token of a pass, at most, in the memory-efficient kernel's backward pass
+ATTENTION_WORKSPACE_ROWS = 2  # for each token of a micro-batch, at most, in the memory-efficient kernel's backward pass
 
 
 def _everything(work: Workload, megatron: bool) -> tuple[float, float]:

@@ -45,14 +45,14 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
     def helps(changed: Spec) -> bool:
         return replace(planner, spec=changed).has_room()
 
-    open_passes = _changed(spec, "training", micro_batch_size=None, activation_checkpointing=None)
+    open_batching = _changed(spec, "training", micro_batch_size=None, activation_checkpointing=None)
     if helps(_changed(spec, "training", micro_batch_size=None)):
         yield "leave training.microBatchSize out"
     elif helps(_changed(spec, "training", activation_checkpointing=None)):
         yield "leave training.activationCheckpointing out"
-    elif helps(open_passes):
+    elif helps(open_batching):
         yield "leave training.microBatchSize and training.activationCheckpointing out"
-    elif helps(open_passes.model_copy(update={"parallelism": type(spec.parallelism)()})):
+    elif helps(open_batching.model_copy(update={"parallelism": type(spec.parallelism)()})):
         yield "leave parallelism, training.microBatchSize and training.activationCheckpointing out"
     lengths = (planner.length >> halvings for halvings in range(1, planner.length.bit_length()))
     for length in (length for length in lengths if length >= _SHORTEST_ADVISED):

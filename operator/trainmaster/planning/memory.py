@@ -51,12 +51,12 @@ def reserved_bytes(work: Workload, choice: Choice) -> float:
     if layout.engine == "megatron" or shards == 1:
         return peak.context + _FRAGMENTATION * (peak.total - peak.context)
     # FSDP2 gathers on one stream and reduces on another, and what a stream has freed no other can use.
-    held, passes = _ParameterCounts.of(work, layout), work.passes(choice)
-    unreduced = choice.keep_gathered and passes > 1
+    held, micro_batches = _ParameterCounts.of(work, layout), work.micro_batches(choice)
+    unreduced = choice.keep_gathered and micro_batches > 1
     computing = max(moment.total - moment.gradients * (not unreduced) for moment in _fsdp2(work, choice))
     computing += _teacher(work, choice).total
     gathering = work.number_bytes * (held.root * (1 + 1 / shards) + held.block)
-    reducing = 4 * (held.trained + held.trained_root * (passes > 1 and not unreduced)) / shards
+    reducing = 4 * (held.trained + held.trained_root * (micro_batches > 1 and not unreduced)) / shards
     return peak.context + _FRAGMENTATION * computing + gathering + reducing
 
 
@@ -66,7 +66,7 @@ def _teacher(work: Workload, choice: Choice) -> Footprint:
         return Footprint(0, 0, 0)
     size, shards = work.number_bytes, work.spec.resources.ranks / choice.layout.replicate
     gathered = size * (teacher.outside_blocks + 2 * teacher.largest_block) * (shards > 1)
-    passing = work.tokens_per_pass(choice) * size * (3 * teacher.ffn + 4 * teacher.hidden)
+    passing = work.tokens_per_micro_batch(choice) * size * (3 * teacher.ffn + 4 * teacher.hidden)
     return Footprint(size * teacher.parameters / shards, 0, 0, activations=passing, gathered=gathered)
 
 
@@ -85,7 +85,7 @@ def _head(work: Workload, tokens: float, split: int) -> tuple[float, float]:
 
 def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, float]:
     """When the loss is taken, and while the last block's gradient is."""
-    shape, layout, tokens = work.shape, choice.layout, work.tokens_per_pass(choice)
+    shape, layout, tokens = work.shape, choice.layout, work.tokens_per_micro_batch(choice)
     kept, everything = block_bytes(work, layout, choice.recomputation), block_bytes(work, layout, "none", True)
     row = work.number_bytes * shape.hidden
     at_block = blocks * kept + everything - kept + 2 * work.number_bytes * widest_tensor(work) / layout.tensor + 2 * row
@@ -136,7 +136,7 @@ def training_state_bytes(work: Workload, layout: Layout) -> float:
 
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     shape, layout, size = work.shape, choice.layout, work.number_bytes
-    shards, passes = work.data_parallel(layout) // layout.replicate, work.passes(choice)
+    shards, micro_batches = work.data_parallel(layout) // layout.replicate, work.micro_batches(choice)
     block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)
     weights = 4 * trained + size * (whole - trained + shape.towers)
     state = Footprint(weights / shards, 4 * trained / shards, 8 * trained / shards)
@@ -145,14 +145,14 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     if work.spec.resources.ranks == 1 and size == 4:  # and in fp32 on one rank all are, with their gradients
         block = root = whole = trained_block = trained_root = 0
 
-    # Before the backward pass there are only the gradients of earlier passes.
-    unreduced = choice.keep_gathered and passes > 1
-    earlier = 4 * trained if unreduced else state.gradients * (passes > 1)
+    # Before the backward pass there are only the gradients of earlier micro-batches.
+    unreduced = choice.keep_gathered and micro_batches > 1
+    earlier = 4 * trained if unreduced else state.gradients * (micro_batches > 1)
     gathered = size * (whole if choice.keep_gathered else root)
     travelling = size * block * (shards > 1)  # a gather arrives in one buffer, and is copied out of it
     in_use = 0 if choice.keep_gathered else size * block + travelling
     at_loss, at_block = _activations(work, choice, shape.layers)
-    logits, head_gradient = _head(work, work.tokens_per_pass(choice), 1)
+    logits, head_gradient = _head(work, work.tokens_per_micro_batch(choice), 1)
     held_head = size * shape.embedding * work.trains_head
     in_block = state._replace(
         gradients=earlier, activations=at_block, gathered=gathered + in_use + _restored_bytes(work)
@@ -168,14 +168,14 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     return [
         *moments,
         state._replace(
-            gradients=state.gradients - 4 * trained_root / shards * (passes == 1 or unreduced), buffers=reducing
+            gradients=state.gradients - 4 * trained_root / shards * (micro_batches == 1 or unreduced), buffers=reducing
         ),
     ]
 
 
 def _megatron(work: Workload, choice: Choice) -> list[Footprint]:
     shape, layout, size = work.shape, choice.layout, work.number_bytes
-    stages, passes, tokens = layout.pipeline, work.passes(choice), work.tokens_per_pass(choice)
+    stages, micro_batches, tokens = layout.pipeline, work.micro_batches(choice), work.tokens_per_micro_batch(choice)
     embedding, blocks = shape.embedding / layout.tensor, shape.layers / stages
     small_parts = shape.outside_blocks - shape.embedding * (1 if shape.tied else 2)
     held = blocks * (shape.block_matrices / layout.tensor + shape.block_vectors) + small_parts
@@ -186,8 +186,8 @@ def _megatron(work: Workload, choice: Choice) -> list[Footprint]:
     # A stage holds the activations of every micro-batch that has not yet come back from the last one.
     chunks = layout.virtual_pipeline
     first, last = (stages, 1) if chunks == 1 else (stages + (stages - 1) / chunks, stages - (stages - 1) / chunks)
-    at_loss, _ = _activations(work, choice, blocks * min(passes, last))
-    _, at_block = _activations(work, choice, blocks * min(passes, first))
+    at_loss, _ = _activations(work, choice, blocks * min(micro_batches, last))
+    _, at_block = _activations(work, choice, blocks * min(micro_batches, first))
     logits, head_gradient = _head(work, tokens, layout.tensor)
     return [
         state._replace(activations=at_loss, logits=logits, buffers=head_gradient),

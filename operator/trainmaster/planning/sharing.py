@@ -35,7 +35,7 @@ def _dropout(spec: Spec, shape: Shape | None) -> str | None:
 
 
 def keys_per_token(shape: Shape | None) -> int:
-    """Each branch of a tree attends to its own copy of the keys before it. This bounds the copies in a pass.
+    """Each branch of a tree attends to its own copy of the keys before it. This bounds the copies in a micro-batch.
 
     Grouped keys are small beside a token's other activations, so they can be copied more often.
     """

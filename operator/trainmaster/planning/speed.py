@@ -22,9 +22,11 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     length, examples, frozen = work.typical_length, work.examples_per_rank(layout), work.spec.freezes_model
     per_row = work.spec.kind.examples_per_row
     packed = work.spec.training.packing is not False
-    passes = math.ceil(examples * length / (choice.micro_batch_size * work.length)) if packed else work.passes(choice)
+    micro_batches = (
+        math.ceil(examples * length / (choice.micro_batch_size * work.length)) if packed else work.micro_batches(choice)
+    )
     examples *= per_row
-    tokens = examples * length / passes / layout.context
+    tokens = examples * length / micro_batches / layout.context
     peak, blocks = card.teraflops * 1e12, shape.layers / layout.pipeline
 
     def transfer(amount: float, ranks: int, stride: int, times: float) -> float:
@@ -41,13 +43,16 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     if layout.engine == "fsdp2":  # every tensor rank computes the whole head
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
     busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])
-    busy += passes * transfer(8 * blocks * tokens * shape.hidden * size, layout.tensor, 1, 8 * blocks)
-    busy *= 1 + (layout.pipeline - 1) / (passes * layout.virtual_pipeline)
+    busy += micro_batches * transfer(8 * blocks * tokens * shape.hidden * size, layout.tensor, 1, 8 * blocks)
+    busy *= 1 + (layout.pipeline - 1) / (micro_batches * layout.virtual_pipeline)
 
     whole, trained = (
         count / (layout.tensor * layout.pipeline) for count in (shape.parameters, work.trained_parameters)
     )
-    shards, rounds = groups // layout.replicate, 1 if choice.keep_gathered or layout.engine == "megatron" else passes
+    shards, rounds = (
+        groups // layout.replicate,
+        1 if choice.keep_gathered or layout.engine == "megatron" else micro_batches,
+    )
     gathers = 1 if choice.keep_gathered or layout.engine == "megatron" else 2
     moved = rounds * (gathers * size * whole + 4 * trained)
     talk = transfer(moved, shards, layout.tensor, rounds * (gathers + 1) * blocks)

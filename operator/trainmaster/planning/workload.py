@@ -109,7 +109,7 @@ class Workload:
 
     @cached_property
     def gathered_keys(self) -> int:
-        """On FSDP2, the most keys that a pass holds for each token that it computes."""
+        """On FSDP2, the most keys that a micro-batch holds for each token that it computes."""
         return 1 if obstacle_to_sharing(self.spec, self.shape, "fsdp2") else keys_per_token(self.shape)
 
     def data_parallel(self, layout: Layout) -> int:
@@ -118,9 +118,9 @@ class Workload:
     def examples_per_rank(self, layout: Layout) -> int:
         return math.ceil(self.spec.training.global_batch_size / self.data_parallel(layout))
 
-    def passes(self, choice: Choice) -> int:
+    def micro_batches(self, choice: Choice) -> int:
         return math.ceil(self.examples_per_rank(choice.layout) / choice.micro_batch_size)
 
-    def tokens_per_pass(self, choice: Choice) -> float:
+    def tokens_per_micro_batch(self, choice: Choice) -> float:
         examples = min(choice.micro_batch_size, self.examples_per_rank(choice.layout))
         return examples * self.spec.kind.examples_per_row * self.length / choice.layout.context

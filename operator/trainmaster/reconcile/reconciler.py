@@ -1,4 +1,4 @@
-"""One pass over one job. It reads no clock and does no I/O, and remembers nothing but the status."""
+"""Reconciles one job. It reads no clock and does no I/O, and remembers nothing but the status."""
 
 from datetime import datetime, timedelta
 
@@ -87,7 +87,7 @@ def refuse_unreadable(document: Json, before: Status, problems: str, observed: O
 
 
 def note_operator_error(before: Status, generation: int, error: Exception, now: datetime) -> Status:
-    """For a job that has no pods, and whose pass fails in a way that nothing foresaw."""
+    """For a job that has no pods, and whose reconcile fails in a way that nothing foresaw."""
     status = before.model_copy(deep=True)
     message = f"The operator failed on this job ({type(error).__name__}), and keeps trying. Its log has the traceback."
     _enter(status, State("Pending", "OperatorError", message), generation, now)

@@ -38,8 +38,8 @@ def _weights(spec: Spec, plan: Plan) -> list[tuple[str, int]]:
     if spec.distillation:
         shape = expected_shape(Model(source=(source := spec.distillation.teacher.source)))
         parameters.append((source, shape.parameters if shape and shape.understood else None))
-    elif spec.second_model:
-        parameters.append((spec.second_model[1].source, plan.parameters))
+    elif spec.reference_model:
+        parameters.append((spec.reference_model[1].source, plan.parameters))
     return [(Location.parse(source).scheme, _STORED_BYTES * (count or 0)) for source, count in parameters]
 
 

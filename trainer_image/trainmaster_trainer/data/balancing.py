@@ -19,20 +19,21 @@ def balance(indices: Sequence[int], lengths: Sequence[int], bins: int) -> list[l
 def assign_packed(lengths: Sequence[int], ranks: int, capacity: int, multiple: int = 1) -> list[list[list[int]]]:
     """For each rank, the same number of packs of at most `capacity` tokens. A pack may be empty.
 
-    Ranks wait for each other at every pass, so packs are made equal rather than full.
+    Ranks wait for each other at every micro-batch, so packs are made equal rather than full.
     """
-    passes = multiple * math.ceil(sum(lengths) / (ranks * capacity * multiple))
+    micro_batches = multiple * math.ceil(sum(lengths) / (ranks * capacity * multiple))
     while True:
-        packs = balance(range(len(lengths)), lengths, passes * ranks)
+        packs = balance(range(len(lengths)), lengths, micro_batches * ranks)
         if all(len(pack) < 2 or sum(lengths[index] for index in pack) <= capacity for pack in packs):
             return [packs[rank::ranks] for rank in range(ranks)]
-        passes += multiple * max(1, passes // (32 * multiple))
+        micro_batches += multiple * max(1, micro_batches // (32 * multiple))
 
 
 def assign_padded(lengths: Sequence[int], ranks: int, rows: int, multiple: int = 1) -> list[list[list[int]]]:
     """For each rank, the same number of batches of at most `rows` examples, which are of similar length."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    passes = multiple * math.ceil(len(order) / (ranks * rows * multiple))
+    micro_batches = multiple * math.ceil(len(order) / (ranks * rows * multiple))
     return [
-        [order[rank::ranks][number * rows : (number + 1) * rows] for number in range(passes)] for rank in range(ranks)
+        [order[rank::ranks][number * rows : (number + 1) * rows] for number in range(micro_batches)]
+        for rank in range(ranks)
     ]

@@ -17,7 +17,7 @@ _FILLER = Example(np.zeros(2, np.int64), np.full(2, IGNORED))
 
 @dataclass(frozen=True)
 class MicroBatch:
-    groups: Sequence[Group]  # on the host. Empty in a pass that only keeps step with the other ranks
+    groups: Sequence[Group]  # on the host. Empty in a micro-batch that only keeps step with the other ranks
     tokens: torch.Tensor  # (rows, width); one row if packed
     positions: torch.Tensor
     lengths: tuple[int, ...]  # of each example

@@ -41,7 +41,7 @@ class Batching:
     micro_batch_size: int
     sequence_length: int
     packed: bool
-    pass_multiple: int = 1
+    micro_batch_multiple: int = 1
     pinned: bool = False
     keeps_groups: bool = False
     keys_per_token: int = 0  # 0 if prefixes are not shared
@@ -51,7 +51,7 @@ class Batching:
 
     def rank_batch(self, draws: Sequence[SampleRef]) -> RankBatch:
         sizes = [draw.size() for draw in draws]
-        # What must stay in one pass. A chat's sequences need not, and together they might not fit.
+        # What must stay in one micro-batch. A chat's sequences need not, and together they might not fit.
         units = [
             (number, part)
             for number, group in enumerate(sizes)
@@ -66,15 +66,15 @@ class Batching:
         capacity = (self.sequence_length if self.packed else 1) * self.micro_batch_size
         if self.keys_per_token:
             tokens = [[example.tokens for example in unit(index)] for index in range(len(units))]
-            passes = assign_trees(tokens, self.data_size, capacity, self.keys_per_token * capacity)
-            packs = ([each for index in pack for each in tokens[index]] for own in passes for pack in own)
+            micro_batches = assign_trees(tokens, self.data_size, capacity, self.keys_per_token * capacity)
+            packs = ([each for index in pack for each in tokens[index]] for own in micro_batches for pack in own)
             saved = _plain_work([overlap for pack in packs for overlap in sorted_with_overlaps(pack)[1]])
             work = Work(work.tokens - saved.tokens, work.squares - saved.squares)
         else:
             lengths = [sum(size.tokens for size in sizes[number][part]) for number, part in units]
             assign = assign_packed if self.packed else assign_padded
-            passes = assign(lengths, self.data_size, capacity, self.pass_multiple)
-        batches = [self.collate(list(map(unit, pack))) for pack in passes[self.data_rank]]
+            micro_batches = assign(lengths, self.data_size, capacity, self.micro_batch_multiple)
+        batches = [self.collate(list(map(unit, pack))) for pack in micro_batches[self.data_rank]]
         return RankBatch([batch.pinned() for batch in batches] if self.pinned else batches, sizes, work)
 
 

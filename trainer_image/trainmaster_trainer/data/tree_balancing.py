@@ -1,4 +1,4 @@
-"""Assigns examples to ranks and passes so that those with a common prefix meet, and ranks compute equally much."""
+"""Assigns examples to ranks and micro-batches so that common prefixes meet, and ranks compute equally much."""
 
 import bisect
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from trainmaster_trainer.data.balancing import assign_packed
 from trainmaster_trainer.data.trees import sorted_with_overlaps, tree_size
 
-_PASS_COST = 64  # what one more pass costs, in tokens
+_MICRO_BATCH_COST = 64  # what one more micro-batch costs, in tokens
 _WORTH_MEETING = 16  # tokens in common
 
 
@@ -65,7 +65,7 @@ def _by_clusters(units: _Units, ranks: int, capacity: int, most_keys: int) -> li
 def assign_trees(
     examples: Sequence[Sequence[np.ndarray]], ranks: int, capacity: int, most_keys: int
 ) -> list[list[list[int]]]:
-    """For each rank, the same number of passes, each of at most `capacity` tokens to compute.
+    """For each rank, the same number of micro-batches, each of at most `capacity` tokens to compute.
 
     `examples` holds the tokens of each unit's examples.
     """
@@ -73,11 +73,11 @@ def assign_trees(
     units = _Units(
         [tree_size(examples[index]) for index in order], overlaps, [sum(map(len, examples[index])) for index in order]
     )
-    # Ranks wait for each other at every pass, so packs of like size run at the same time.
+    # Ranks wait for each other at every micro-batch, so packs of like size run at the same time.
     options = [
         sorted(packs, key=units.cost, reverse=True)
         for way in (_by_clusters, _cut_evenly)
         if (packs := way(units, ranks, capacity, most_keys))
     ]
-    packs = min(options, key=lambda packs: sum(units.cost(pack) + _PASS_COST for pack in packs[::ranks]))
+    packs = min(options, key=lambda packs: sum(units.cost(pack) + _MICRO_BATCH_COST for pack in packs[::ranks]))
     return [[[order[number] for number in pack] for pack in packs[rank::ranks]] for rank in range(ranks)]

@@ -47,7 +47,7 @@ class EngineInputs:
 
     @property
     def shapes_vary(self) -> bool:
-        """Whether passes differ in their numbers of tokens or targets."""
+        """Whether micro-batches differ in their numbers of tokens or targets."""
         return not self.spec.kind.reads_documents or self.model.is_encoder
 
     @property

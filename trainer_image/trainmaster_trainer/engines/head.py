@@ -90,7 +90,7 @@ def _for_any_count(
     return compiled(*tensors)
 
 
-def _for_passes(function: Callable[..., torch.Tensor], compiled: bool, dynamic: bool) -> Callable[..., torch.Tensor]:
+def _compiled_if(function: Callable[..., torch.Tensor], compiled: bool, dynamic: bool) -> Callable[..., torch.Tensor]:
     if not compiled:
         return function
     return partial(_for_any_count, torch.compile(function), function) if dynamic else torch.compile(function)
@@ -120,8 +120,8 @@ def sum_over_chunks(chunk_loss: Callable[..., torch.Tensor], most_logits: int, i
 
 class ChunkedLoss:
     def __init__(self, chunk_loss: Callable[..., torch.Tensor], compiled: bool = False, dynamic: bool = True) -> None:
-        """`dynamic`: whether the number of targets differs from pass to pass."""
-        self._chunk_loss, self._compiled = _for_passes(chunk_loss, compiled, dynamic), compiled
+        """`dynamic`: whether the number of targets differs from micro-batch to micro-batch."""
+        self._chunk_loss, self._compiled = _compiled_if(chunk_loss, compiled, dynamic), compiled
 
     def __call__(self, inputs: HeadInputs, targets: torch.Tensor, factor: float) -> torch.Tensor:
         """The summed loss times `factor`, which is applied before the gradient is rounded to the model's format."""
@@ -133,7 +133,7 @@ class ChunkedLogProbs:
     """For losses whose gradient depends on all chunks. With several, the backward pass computes each one again."""
 
     def __init__(self, head: Head, compiled: bool = False) -> None:
-        self._log_probs, self._logits = _for_passes(head.log_probs, compiled, True), logits_per_chunk(compiled)
+        self._log_probs, self._logits = _compiled_if(head.log_probs, compiled, True), logits_per_chunk(compiled)
 
     def __call__(self, inputs: HeadInputs, targets: torch.Tensor) -> torch.Tensor:
         hidden, weight, bias = inputs

@@ -21,7 +21,7 @@ from trainmaster_trainer.objectives.classification import ClassificationLoss
 from trainmaster_trainer.output.scores import digest
 
 GiveUp = Callable[[], bool]  # all ranks call it before each batch
-# An interval needs the sums of each row, and each costs a pass. So more rows than this are taken in as many parts.
+# An interval needs separate sums, and each costs a micro-batch. More rows than this are grouped into this many parts.
 _MOST_PARTS = 64
 _LABELS_COUNTED = 10_000
 
@@ -100,7 +100,9 @@ class Validation:
         for example in (each for draw in _draws(self._rows) if not spec.kind.classifies for each in draw.group()):
             tokens.update(example.tokens.tobytes() + example.targets.tobytes())
         objective = spec.distillation or (spec.preference or Preference() if spec.kind.examples_per_row > 1 else None)
-        against = [spec.second_model[0]] if spec.second_model else ["model.source", "lora.from"] if objective else []
+        against = (
+            [spec.reference_model[0]] if spec.reference_model else ["model.source", "lora.from"] if objective else []
+        )
         rows = self.corpus.held_out_key if spec.kind.classifies else tokens.hexdigest()
         return digest(rows, objective and objective.to_json(), [self.contents.get(field) for field in against])
 
@@ -110,7 +112,7 @@ class Validation:
         return self.corpus.validation
 
     def metrics(self, engine: Engine, give_up: GiveUp) -> dict[str, float] | None:
-        """In the fewest passes."""
+        """In the fewest micro-batches."""
         return evaluate(engine, self._rows, self.corpus.batch_size, give_up)
 
     def in_parts(
@@ -136,7 +138,7 @@ class Validation:
         if (found := self.in_parts(engine, give_up, plain)) is None:
             return None
         measured = found[1]
-        is_own_reference = not (spec.second_model or (spec.preference and not spec.preference.uses_reference))
+        is_own_reference = not (spec.reference_model or (spec.preference and not spec.preference.uses_reference))
         if "rewardAccuracy" in measured.scores and is_own_reference:  # every pair is a tie, however 16 bits round it
             measured.scores["rewardAccuracy"] = 0.5
             measured.values["rewardAccuracy"] = [0.5] * len(measured.values["rewardAccuracy"])

@@ -28,7 +28,7 @@ from trainmaster_trainer.models.tokenizer import add_tokens, load_tokenizer
 
 _WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model whose config names none
 
-# transformers would wait for the GPU in each pass to look for packs, which its own attention is never given here.
+# transformers would wait for the GPU in each forward pass to look for packs, which its attention is never given here.
 masking_utils.find_packed_sequence_indices = lambda _: None
 
 

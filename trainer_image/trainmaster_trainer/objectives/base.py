@@ -46,18 +46,18 @@ class Batch(Protocol):
 
 
 class FrozenModel(Protocol):
-    """All ranks call it together. Its outputs have no gradient, and last until its next pass."""
+    """All ranks call it together. Its outputs have no gradient, and last until its next micro-batch."""
 
     def outputs(self, batch: Batch) -> ModelOutputs: ...
 
-    def passes(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, ModelOutputs]]:
+    def forward_each(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, ModelOutputs]]:
         """This rank's share of the draws."""
 
 
 class Setup(Protocol):
     """What an objective may use before the model that is trained is built."""
 
-    def second_model(self) -> FrozenModel:
+    def reference_model(self) -> FrozenModel:
         """The teacher or the stated reference; without one, the model as it starts. It is loaded at the first call."""
 
     def once_for_all_rows(self, compute: Callable[[Iterator[list[SampleRef]]], bytes]) -> bytes:
@@ -81,11 +81,11 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
-        """The pass's share of the loss, and plain sums for `metrics`. It must not wait for the GPU."""
+        """The micro-batch's share of the loss, and plain sums for `metrics`. It must not wait for the GPU."""
 
     @abstractmethod
     def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
-        """From the sums of all passes and ranks: `loss`, and whatever else is to be logged, by name."""
+        """From the sums of all micro-batches and ranks: `loss`, and whatever else is to be logged, by name."""
 
     def total_counts(self, groups: Iterable[GroupSize]) -> Counts:
         """At least 1, since they divide."""

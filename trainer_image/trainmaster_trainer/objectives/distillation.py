@@ -15,7 +15,7 @@ class DistillationLoss(NextToken):
         self._temperature, self._hard_weight = settings.temperature, settings.hard_weight
 
     def prepare(self, setup: Setup) -> None:
-        self._teacher = setup.second_model()
+        self._teacher = setup.reference_model()
 
     def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
         teacher, sums = self._teacher.outputs(batch), []

@@ -47,7 +47,7 @@ class ReferenceScores:
         def compute(batches: Iterator[list[SampleRef]]) -> bytes:
             keys, scores = list[int](), []
             for draws in filter(None, (list(filter(is_new, draws)) for draws in batches)):
-                for batch, outputs in setup.second_model().passes(draws):
+                for batch, outputs in setup.reference_model().forward_each(draws):
                     examples = examples_of(batch)
                     keys += map(_key, examples)
                     scores.append(sum_by(outputs.log_probs(), examples, range(len(examples)), len(examples)))

@@ -58,7 +58,7 @@ class CompileCache:
 
     @property
     def has_news(self) -> bool:
-        """On this rank. Validation, or a pass of a new shape, compiles long after the first step."""
+        """On this rank. Validation, or a micro-batch of a new shape, compiles long after the first step."""
         return bool(self._key) and counters["stats"]["unique_graphs"] > self._graphs_kept
 
     def keep(self) -> None:

@@ -10,7 +10,7 @@ from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.files import ModelFiles
-from trainmaster_trainer.models.second import describe_second
+from trainmaster_trainer.models.reference import describe_reference
 from trainmaster_trainer.objectives.balancing import with_balancing
 from trainmaster_trainer.run.inputs import Input
 from trainmaster_trainer.storage.digests import Digests, SampledDigests
@@ -26,7 +26,7 @@ class Identity:
     pins: dict[str, str]  # hub branch -> the commit that it had when the run began
     contents: dict[str, str]
     earlier_prompts: StoragePath | None
-    second: ModelFiles | None  # a teacher, or a stated reference
+    reference: ModelFiles | None  # a teacher, or a stated reference
     chat_template: str | None  # if the spec gives its location
     earlier_adapter: ModelFiles | None
     digests: Digests
@@ -47,13 +47,13 @@ class Identity:
 
     def fetch(self) -> None:
         """Called on one rank of each node, so that the others find the files there."""
-        for files in filter(None, (self.model, self.tokenizer, self.second)):
+        for files in filter(None, (self.model, self.tokenizer, self.reference)):
             files.fetch_description()
         if self.earlier_adapter and (self.earlier_adapter.fetch_description() / "adapter_config.json").exists():
             self.earlier_adapter.fetch_weights("adapter_model.safetensors")
 
     def with_weights(self, spec: Spec) -> list[ModelFiles]:
-        return [files for files in (self.second, self.model if spec.model.pretrained else None) if files]
+        return [files for files in (self.reference, self.model if spec.model.pretrained else None) if files]
 
     def describe(self, spec: Spec) -> ModelDescription:
         folder = self.model.fetch_description() if self.model else None
@@ -67,8 +67,8 @@ class Identity:
     def adapter(self, spec: Spec, model: ModelDescription) -> Adapter | None:
         return adapter_for(spec, model, self.model, self.earlier_prompts, self.earlier_adapter)
 
-    def describe_second(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
-        return describe_second(spec, model, self.second) if self.second else None
+    def describe_reference(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
+        return describe_reference(spec, model, self.reference) if self.reference else None
 
     def tokenizing_settings(self, spec: Spec, model: ModelDescription) -> object:
         """Besides a source's own settings and contents, all that decides how its rows become tokens."""

@@ -48,11 +48,11 @@ def find_identity(
         earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
         table.PromptTable.read(earlier)
         contents["promptLearning.restoreFrom"] = "".join(digests.of([earlier / name for name in table.FILES]))
-    second = None
-    if spec.second_model:
-        field, stated = spec.second_model
-        second = _pinned(field, stated.source, stated.revision, volumes, pins)
-        contents[field] = second.identity(digests)
+    reference = None
+    if spec.reference_model:
+        field, stated = spec.reference_model
+        reference = _pinned(field, stated.source, stated.revision, volumes, pins)
+        contents[field] = reference.identity(digests)
     template = None
     if location := spec.data.template_location:
         template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
@@ -61,5 +61,5 @@ def find_identity(
     if adapter:
         contents["lora.from"] = adapter.identity(digests)
     return Identity(
-        model, tokenizer, inputs, pins, contents, earlier, second, template, adapter, digests, is_earlier_run
+        model, tokenizer, inputs, pins, contents, earlier, reference, template, adapter, digests, is_earlier_run
     )

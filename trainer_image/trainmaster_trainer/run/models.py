@@ -33,10 +33,10 @@ def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> En
     objective = TASKS[spec.task].objective(spec, job.model)
 
     def load_frozen_model() -> ShardedFrozenModel:
-        model = job.second or job.model
-        weights = _initial_weights(run, model, job.identity.second or source)
+        model = job.reference or job.model
+        weights = _initial_weights(run, model, job.identity.reference or source)
         reporter.say("Loading the frozen model")
-        starts_elsewhere = not job.second and spec.lora and (spec.lora.start or spec.lora.quantize)
+        starts_elsewhere = not job.reference and spec.lora and (spec.lora.start or spec.lora.quantize)
         adapter = job.adapter if starts_elsewhere else None  # the reference is the model as it starts
         return ShardedFrozenModel(
             EngineInputs(spec, plan, model, world, objective, adapter, weights, None, reporter.warn)

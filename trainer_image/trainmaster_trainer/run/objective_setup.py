@@ -1,4 +1,4 @@
-"""Gives an objective a second model, and keeps what it computes with one."""
+"""Gives an objective a reference model or a teacher, and keeps what it computes with one."""
 
 import functools
 import hashlib
@@ -33,7 +33,7 @@ class ObjectiveSetup:
     def _model(self) -> FrozenModel:
         return self.load()
 
-    def second_model(self) -> FrozenModel:
+    def reference_model(self) -> FrozenModel:
         return self._model
 
     def once_for_all_rows(self, compute: Callable[[Iterator[list[SampleRef]]], bytes]) -> bytes:

@@ -43,11 +43,11 @@ def _hardware(spec: Spec, world: World) -> Hardware:
 
 
 def first_plan(
-    spec: Spec, model: ModelDescription, second: ModelDescription | None, world: World, engine: str | None
+    spec: Spec, model: ModelDescription, reference: ModelDescription | None, world: World, engine: str | None
 ) -> tuple[Planner, Plan]:
     """`engine`: the one whose checkpoints exist. The planner that is returned keeps to the plan's."""
     training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
-    teacher = second.shape if second and spec.distillation else None
+    teacher = reference.shape if reference and spec.distillation else None
     planner = Planner(
         spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world), teacher=teacher
     )
@@ -58,7 +58,7 @@ def first_plan(
 
 
 def with_data_lengths(planner: Planner, corpus: Corpus) -> Planner:
-    """Short examples need fewer passes than the operator had to assume, which can favour another layout."""
+    """Short examples need fewer micro-batches than the operator had to assume, which can favour another layout."""
     if planner.spec.kind.reads_documents:
         return planner
     lengths = [size.tokens for position in range(_EXAMPLES_SAMPLED) for size in corpus.train.draw(position).size()]

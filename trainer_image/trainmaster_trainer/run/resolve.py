@@ -26,7 +26,7 @@ class ResolvedJob:
     identity: Identity
     earlier: RunRecord | None  # of the output, if that has results
     model: ModelDescription
-    second: ModelDescription | None  # a teacher, or a stated reference
+    reference: ModelDescription | None  # a teacher, or a stated reference
     adapter: Adapter | None
     planner: Planner  # which keeps to the plan's engine
     plan: Plan
@@ -56,11 +56,11 @@ class ResolvedJob:
 def _planned(
     spec: Spec, identity: Identity, earlier: RunRecord | None, model: ModelDescription, world: World
 ) -> ResolvedJob:
-    second, adapter = identity.describe_second(spec, model), identity.adapter(spec, model)
+    reference, adapter = identity.describe_reference(spec, model), identity.adapter(spec, model)
     as_adapted = spec.model_copy(update={"lora": getattr(adapter, "settings", None)})  # lora.from has its own rank
-    planner, plan = first_plan(as_adapted, model, second, world, earlier.plan.get("engine") if earlier else None)
+    planner, plan = first_plan(as_adapted, model, reference, world, earlier.plan.get("engine") if earlier else None)
     fingerprint = identity.fingerprint(spec, plan.engine, model.sequence_length)
-    return ResolvedJob(spec, identity, earlier, model, second, adapter, planner, plan, fingerprint)
+    return ResolvedJob(spec, identity, earlier, model, reference, adapter, planner, plan, fingerprint)
 
 
 def resolve(spec: Spec, volumes: dict[str, str], root: StoragePath, world: World, reporter: Reporter) -> ResolvedJob:

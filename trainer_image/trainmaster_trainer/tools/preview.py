@@ -32,7 +32,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
     check_prompt_learning(spec, model.length_limit)
     check_model(spec, model.shape)
     task = TASKS[spec.task].rows(spec, model)
-    identity.describe_second(spec, model)
+    identity.describe_reference(spec, model)
     with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
 
         def tokenize(item: Input, own: Task) -> tuple[Path, Tally]:

@@ -39,7 +39,7 @@ def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: A
 
 
 def _hiding_gradients(block: torch.nn.Module, forward: Any, *arguments: Any, **named: Any) -> Any:
-    """Between passes FSDP may keep fp32 gradients on 16-bit weights, which stops the compiler."""
+    """Between micro-batches FSDP may keep fp32 gradients on 16-bit weights, which stops the compiler."""
     held = [(each, each.grad) for each in block.parameters() if each.grad is not None]
     for parameter, _ in held:
         parameter.grad = None

@@ -65,8 +65,8 @@ class Fsdp2Engine(SteppingEngine):
         if obstacle and not inputs.spec.kind.reads_documents:  # whose sequences need no padding
             inputs.warn(f"Examples are padded, not packed: this model does not allow it, because {obstacle}.")
 
-    def _announce_pass(self, is_last: bool) -> None:
-        """Puts off until the last pass whatever communication there is memory to put off."""
+    def _announce_micro_batch(self, is_last: bool) -> None:
+        """Puts off until the last micro-batch whatever communication there is memory to put off."""
         if self._keep_gathered:
             self._root.set_reshard_after_backward(is_last)
             self._root.set_requires_gradient_sync(is_last)
@@ -87,7 +87,7 @@ class Fsdp2Engine(SteppingEngine):
         factors = {name: factor * self.batching.data_size for name, factor in factors.items()}
         totals = torch.zeros(2 + self.objective.width, dtype=torch.float64, device=self._world.device)
         for batch in rank_batch.micro_batches:
-            self._announce_pass(is_last=batch is rank_batch.micro_batches[-1])
+            self._announce_micro_batch(is_last=batch is rank_batch.micro_batches[-1])
             loss, sums = self._forward(batch, factors)
             loss.backward()
             totals[0] += loss.detach()

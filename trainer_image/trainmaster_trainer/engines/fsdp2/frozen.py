@@ -34,7 +34,7 @@ class ShardedFrozenModel:
             batch = self._batching.collate(batch.groups).to(self._device)
         return self._sharded.root(batch, lambda outputs: outputs)
 
-    def passes(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, Outputs]]:
+    def forward_each(self, draws: Sequence[SampleRef]) -> Iterator[tuple[Batch, Outputs]]:
         for batch in self._batching.rank_batch(draws).micro_batches:
             liveness.tick()
             yield (moved := batch.to(self._device)), self.outputs(moved)

@@ -81,7 +81,7 @@ class ShardedModel:
         plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length
         rank, size = world.rank // plan.tensor, plan.micro_batch_size
         per_row = self._inputs.spec.kind.examples_per_row
-        size *= per_row if self.is_packed else 1  # padded passes count rows
+        size *= per_row if self.is_packed else 1  # padded micro-batches count rows
         if self._inputs.shapes_vary and rope_depends_on_length(self._inputs.model.text_config, length):
             size = 1
         keys = keys_per_token(self._inputs.model.shape) if plan.share_prefixes and not self.why_not_shared else 0

@@ -22,7 +22,7 @@ _OF_A_MODEL = (TypeError, ValueError, AttributeError, LookupError, NotImplemente
 
 
 def rope_depends_on_length(config: Any, length: int) -> bool:
-    """LongRoPE chooses its frequencies by the longest example of a pass."""
+    """LongRoPE chooses its frequencies by the longest example of a micro-batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0)
 
@@ -37,7 +37,9 @@ def _obstacle_to_packing(model: Any, length: int) -> str | None:
         return f"it has layers of type {', '.join(sorted(others))}"
     if any(isinstance(module, torch.nn.Conv1d) or hasattr(module, "A_log") for module in text_modules(model).values()):
         return "it has recurrent layers"
-    return "its RoPE depends on the longest example of a pass" if rope_depends_on_length(config, length) else None
+    return (
+        "its RoPE depends on the longest example of a micro-batch" if rope_depends_on_length(config, length) else None
+    )
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def _collecting(found: list[torch.Tensor], forward: Forward, *inputs: Any, **nam
 class Routing:
     def __init__(self, model: Any, experts: list[str], with_logits: bool) -> None:
         self._seen: list[torch.Tensor] = []
-        self.found: list[torch.Tensor] = []  # in this pass
+        self.found: list[torch.Tensor] = []  # in this micro-batch
         for module in map(model.get_submodule, experts):
             module.forward = partial(_noting_choices, self._seen, _forward_of(module))
         if with_logits and (recorder := (model.get_decoder()._can_record_outputs or {}).get("router_logits")):

@@ -22,7 +22,7 @@ def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool)
     wrap = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=in_place)
     for block in find_blocks(root.model):
         wrap(block, reshard_after_forward=not keep_gathered)
-    # Towers are groups by themselves, so that no pass gathers them.
+    # Towers are groups by themselves, so that no micro-batch gathers them.
     for tower in (root.model.get_submodule(name) for name in towers(root.model) if name != PROMPTS):
         if not isinstance(tower, torch.nn.ModuleList | torch.nn.ModuleDict):
             wrap(tower, reshard_after_forward=True)

@@ -49,7 +49,7 @@ class HostCopy:
     """It keeps its buffers from save to save."""
 
     def __init__(self, on_gpu: bool) -> None:
-        self._stream = torch.cuda.Stream() if on_gpu else None  # beside the next step's passes
+        self._stream = torch.cuda.Stream() if on_gpu else None  # beside the next step's micro-batches
         self._buffers: dict[str, Any] = {}
 
     @torch.no_grad()

@@ -80,7 +80,7 @@ class MegatronEngine(SteppingEngine):
             plan.micro_batch_size,
             length,
             packed,
-            pass_multiple=plan.pipeline if plan.virtual_pipeline > 1 else 1,
+            micro_batch_multiple=plan.pipeline if plan.virtual_pipeline > 1 else 1,
         )
         splits = (plan.tensor if plan.sequence else 1) * (2 * plan.context if plan.context > 1 else 1)
         self._feeder = Feeder(

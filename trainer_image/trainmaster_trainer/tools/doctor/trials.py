@@ -91,8 +91,8 @@ def _kinds_of_job(alone: str | None) -> Iterator[Trial]:
     yield Trial("QLoRA, two GPUs", "Use one GPU, or leave lora.quantize out.", sharded, adapted, obstacle=alone)
     yield Trial("DPO", _UNCOMPILED, {"task": "preference", "preference": {"beta": 0.1}}, Inputs(rows=inputs.pairs))
     copies = inputs.copies_for_several_chunks()
-    one_pass = {"training": {"microBatchSize": copies * inputs.ROWS, "sharePrefixes": False}}
-    yield Trial("chunked loss", _UNCOMPILED, one_pass, Inputs(inputs.large_vocabulary, copies=copies))
+    one_micro_batch = {"training": {"microBatchSize": copies * inputs.ROWS, "sharePrefixes": False}}
+    yield Trial("chunked loss", _UNCOMPILED, one_micro_batch, Inputs(inputs.large_vocabulary, copies=copies))
 
 
 def long_sequence(length: int) -> Trial:

@@ -11,35 +11,35 @@ from trainmaster_trainer.models.files import ModelFiles
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
-def describe_second(spec: Spec, model: ModelDescription, files: ModelFiles) -> ModelDescription:
+def describe_reference(spec: Spec, model: ModelDescription, files: ModelFiles) -> ModelDescription:
     folder = files.fetch_description()
     training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
     own_spec = spec.model_copy(update={"model": Model(source=files.location), "training": training})
     try:
-        second = describe_model(
+        reference = describe_model(
             own_spec, folder, files if any((folder / name).exists() for name in _TOKENIZER_FILES) else None
         )
     except Failure as failure:
         raise Failure(
             failure.reason, f"{files.field}: {failure.message.removeprefix('spec.model.source: ')}"
         ) from failure
-    if not second.writes_text:
+    if not reference.writes_text:
         raise Failure(Reason.UNSUPPORTED_MODEL, f"{files.field}: {files.location} writes no text. Use a causal model.")
-    if difference := _vocabulary_difference(model, second):
+    if difference := _vocabulary_difference(model, reference):
         raise Failure(
             Reason.INVALID_SPEC,
             f"{files.field}: {files.location} has another vocabulary than the model: {difference}. "
             "Use a model with the same tokenizer.",
         )
-    return replace(second, tokenizer=model.tokenizer)
+    return replace(reference, tokenizer=model.tokenizer)
 
 
-def _vocabulary_difference(model: ModelDescription, second: ModelDescription) -> str | None:
+def _vocabulary_difference(model: ModelDescription, reference: ModelDescription) -> str | None:
     """Models of one family pad their embeddings to different sizes, which is no difference."""
-    size, other_size = model.text_config.vocab_size, second.text_config.vocab_size
-    if second.tokenizer is None:
+    size, other_size = model.text_config.vocab_size, reference.text_config.vocab_size
+    if reference.tokenizer is None:
         return f"{other_size} tokens against {size}" if size != other_size else None
-    ours, theirs = model.require_tokenizer().get_vocab(), second.tokenizer.get_vocab()
+    ours, theirs = model.require_tokenizer().get_vocab(), reference.tokenizer.get_vocab()
     if different := sorted(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0])):
         return f"{len(theirs)} tokens against {len(ours)}, and they first differ at id {different[0][1]}"
     return f"{other_size} embeddings for {len(ours)} tokens" if other_size < min(size, len(ours)) else None
