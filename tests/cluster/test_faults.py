@@ -14,6 +14,8 @@ from tests.support.training import Result
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
+# As in the runs that pods are compared with: the number of threads changes the rounding.
+ONE_THREAD = {"name": "OMP_NUM_THREADS", "value": "1"}
 
 
 def finish_soon(team, outputs, **changes):
@@ -23,6 +25,19 @@ def finish_soon(team, outputs, **changes):
     result = Result(outputs / "demo", "", "", None)
     assert result.column("step") == list(range(1, steps + 1))
     return status, result
+
+
+def test_a_killed_pod_is_replaced_and_loses_only_the_steps_since_its_checkpoint(cluster, team, train, outputs):
+    hang = with_faults({"1.0": [["sleep_at", "training.trainer:Trainer.train_step", 6, 600]]})
+    settings = {"training": {"maxSteps": 8}, "checkpoints": {"everySteps": 3, "background": False}}
+    team.apply(tiny_job(**settings, runPolicy={"restartsInPlace": 0}, env=[*hang, ONE_THREAD]))
+    team.reach_step("demo", 5)
+    cluster.rank(0, 1).parent().kill()  # the container's main process, so nothing is saved or reported
+    status = team.finish("demo")
+    assert (reasons(status), status["failures"], status["lostSteps"]) == (["Crashed", "Completed"], 1, 2)
+    result, unbroken = Result(outputs / "demo", "", "", None), train(**settings)
+    assert result.losses == unbroken.losses
+    torch.testing.assert_close(result.weights, unbroken.weights, atol=0, rtol=0)
 
 
 @pytest.mark.acceptance
@@ -104,8 +119,7 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
     job = tiny_job(
         checkpoints={"everySteps": 1},
         podTemplate={"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}}},
-        # One thread, as in the run that it is compared with: the number of threads changes the rounding.
-        env=[*with_faults({"1.0": [fill_disk]}), {"name": "OMP_NUM_THREADS", "value": "1"}],
+        env=[*with_faults({"1.0": [fill_disk]}), ONE_THREAD],
     )
     team.apply(job)
     assert team.finish("demo", "Failed")["reason"] == "StorageFull"

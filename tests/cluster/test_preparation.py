@@ -150,4 +150,4 @@ def test_a_cached_model_is_read_only_and_all_seconds_held_are_in_a_stage(cluster
     series = (
         f'trainmaster_job_stage_gpu_seconds{{name="demo",namespace="{team.name}",stage="redone"}} {stages["redone"]}.0'
     )
-    assert series in cluster.fetch(cluster.operator_urls()[0])
+    wait_for(lambda: series in cluster.fetch(cluster.operator_urls()[0]))

@@ -6,7 +6,8 @@ import pytest
 
 from tests.cluster.harness import HOST_MOUNTS, OPERATOR_NAMESPACE
 from tests.cluster.jobs import reasons, say, scripted_job, step_of, tiny_job
-from tests.compatibility.releases import STORED
+from tests.compatibility.releases import LAST_RELEASE, STORED
+from tests.support.marks import in_acceptance
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.cluster
@@ -54,15 +55,17 @@ def test_the_chart_is_installed_again_under_another_name(cluster, team, reinstal
         cluster.run("helm", "uninstall", "other", "-n", OPERATOR_NAMESPACE, "--wait")
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("commit", "launchers"),
+    [(LAST_RELEASE, ["job"]), *(in_acceptance(commit, ["job", "pytorchjob"]) for commit in RELEASES)],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
 def test_jobs_that_run_under_an_earlier_operator_finish_under_this_one(
-    cluster, lax_team, outputs, tmp_path, commit, reinstalled
+    cluster, lax_team, outputs, tmp_path, commit, launchers, reinstalled
 ):
     """That release's own chart, operator and trainer, taken from git."""
     in_its_place = mounts_of_release(commit, tmp_path)
     cluster.helm_install(chart=tmp_path / "helm/trainmaster", extraVolumeMounts=[*HOST_MOUNTS, *in_its_place])
-    launchers = ("job", "pytorchjob")
     for launcher in launchers:
         job = tiny_job(launcher, resources={"nodes": 2}, runPolicy={"launcher": launcher})
         job["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"] += in_its_place
@@ -74,7 +77,7 @@ def test_jobs_that_run_under_an_earlier_operator_finish_under_this_one(
             rank.suspend()
     try:
         pods = sorted(pod["metadata"]["uid"] for pod in lax_team.items("pods"))
-        assert len(pods) == 4
+        assert len(pods) == 2 * len(launchers)
         cluster.helm_install()
         for launcher in launchers:
             lax_team.wait(launcher, lambda status: "acceptedSpec" in status and status["phase"] == "Running")

@@ -174,9 +174,8 @@ def test_an_admins_settings_reach_jobs_pods_and_metrics(cluster, team, lax_team,
     assert "jobs.maxGpus" in team.finish("large", "Failed")["message"]
     assert lax_team.finish("demo", "Pending")["reason"] == "QueueRequired"
     (url,) = cluster.operator_urls()
-    assert f'trainmaster_job_labels{{label_team="speech",name="demo",namespace="{team.name}"}} 1.0' in cluster.fetch(
-        url
-    )
+    series = f'trainmaster_job_labels{{label_team="speech",name="demo",namespace="{team.name}"}} 1.0'
+    wait_for(lambda: series in cluster.fetch(url))
     for port, path in ((9090, "metrics"), (8080, "healthz")):
         ask = f"import urllib.request as r; print(r.urlopen('http://[::1]:{port}/{path}').status)"
         assert (

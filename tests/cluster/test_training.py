@@ -39,17 +39,18 @@ def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, 
     }
     assert len(team.items(f"{launcher}s")) == 1
     assert {pod["spec"]["nodeName"] for pod in team.items("pods")} == {"node1", "node2"}
-    assert {"AttemptCreated", "CheckpointSaved", "Completed"} <= {event["reason"] for event in team.items("events")}
+    # The operator writes the status first. Its events and its metrics follow.
+    wait_for(lambda: {"AttemptCreated", "CheckpointSaved", "Completed"} <= {e["reason"] for e in team.items("events")})
 
     losses = [line["loss"] for line in read_rows(outputs / "demo/metrics.jsonl")]
     assert losses == pytest.approx(train(training=LONG).losses, abs=1e-4)
     reference.load(outputs / "demo/model")
 
     (url,) = cluster.operator_urls()
-    assert f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 20.0' in cluster.fetch(url)
+    wait_for(lambda: f'trainmaster_job_step{{name="demo",namespace="{team.name}"}} 20.0' in cluster.fetch(url))
     scores = status["evaluation"]
     series = f'trainmaster_job_score{{metric="loss",name="demo",namespace="{team.name}",when="after"}}'
-    wait_for(lambda: f"{series} {scores['after']['loss']}" in cluster.fetch(url))  # the operator's cache may lag
+    wait_for(lambda: f"{series} {scores['after']['loss']}" in cluster.fetch(url))
     assert scores["summary"] in team.kubectl("get", "trainingjob", "demo", "-o", "wide")
     team.kubectl("delete", "trainingjob", "demo")
     wait_for(lambda: team.name not in cluster.fetch(url) and not team.items("pods"))

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 STORED = Path(__file__).parent / "stored"
+LAST_RELEASE = "5061f2c"
 STOPPED_AFTER = 3  # steps, in the runs that are half done
 
 

@@ -11,19 +11,23 @@ from tests.gpu_path.checks import assert_steady
 from tests.null_gpu.cards import card
 from tests.null_gpu.collectives import mismatches
 from tests.null_gpu.observation import read_counts
-from tests.support.jobs import with_faults
-from tests.support.paths import ROOT, require_external
+from tests.support.jobs import read_rows, with_faults, write_rows
+from tests.support.marks import sampled
+from tests.support.paths import ROOT
 
-pytestmark = [pytest.mark.null_gpu, pytest.mark.acceptance, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.null_gpu, pytest.mark.timeout(1800)]
 
 
-def test_it_trains_and_validates_on_eight_h100s(tmp_path):
+@pytest.mark.parametrize("gpus", sampled([2, 8], 2))
+def test_it_trains_and_validates_on_h100s(data, tmp_path, gpus):
+    rows = read_rows(data / "train.jsonl")
+    longer = [row | {"context": " ".join([row["context"]] * times)} for times in range(1, 6) for row in rows]
     settings = {
         # Llama's weights and tokenizer are gated. Any tokenizer whose ids fit will do for random weights.
         "model": {"preset": "llama3-8b", "tokenizer": "hf://openai-community/gpt2"},
-        "data.train": [{"source": str(require_external("data/squad-train.jsonl"))}],
-        "data.validation": [{"source": str(require_external("data/squad-validation.jsonl"))}],
-        "resources.gpu.perNode": 8,
+        "data.train": [{"source": write_rows(tmp_path / "rows.jsonl", longer)}],
+        "data.validation": [{"source": str(data / "validation.jsonl")}],
+        "resources.gpu.perNode": gpus,
         "evaluation.everySteps": 4,
         "checkpoints.enabled": "false",
         "output.location": tmp_path / "output",
@@ -32,14 +36,14 @@ def test_it_trains_and_validates_on_eight_h100s(tmp_path):
     }
     options = [f"--set={path}={value}" for path, value in settings.items()]
     command = [sys.executable, "-m", "trainmaster", "run", ROOT / "examples/llama3-sft.yaml", *options]
-    with subprocess.Popen(command, env=os.environ | card("h100-sxm", 8), stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(command, env=os.environ | card("h100-sxm", gpus), stdout=subprocess.PIPE, text=True) as run:
         for line in run.stdout:
             print(line, end="")
             assert not line.startswith("Warning")
             if line.startswith("step 13/"):
                 run.terminate()
     ranks = read_counts(tmp_path)
-    assert [sum(line["event"] == "validation" for line in lines) for lines in ranks] == [3] * 8
+    assert [sum(line["event"] == "validation" for line in lines) for lines in ranks] == [3] * gpus
     assert_steady(ranks, SimpleNamespace(compiled=True, engine="fsdp2"), layers=32)
     assert not mismatches(tmp_path.glob("nccl.*"))
     print({key: ranks[0][-1][key] for key in ("graphs", "cudnn_plans", "allocated", "reserved", "retries")})

@@ -3,8 +3,8 @@
 import pytest
 
 
-def in_acceptance(*values, id=None):
-    return pytest.param(*values, id=id, marks=pytest.mark.acceptance)
+def in_acceptance(*values):
+    return pytest.param(*values, marks=pytest.mark.acceptance)
 
 
 def sampled(values, *always):

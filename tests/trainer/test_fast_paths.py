@@ -20,7 +20,6 @@ def test_all_blocks_and_all_sizes_of_pack_share_their_graphs(train, tmp_path):
     assert after_each_step[-1] == after_each_step[1] > 0
 
 
-@pytest.mark.acceptance
 def test_the_real_compiler_gives_the_same_losses_and_leaves_its_cache(train):
     result = train(training={"compile": True}, environment={"TRAINMASTER_COMPILE_CACHE_KEY": "only ours"})
     assert result.losses == pytest.approx(train().losses, abs=1e-4)

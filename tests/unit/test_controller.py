@@ -7,7 +7,7 @@ from tests.support.any_job import any_jobs
 from tests.support.jobs import manifest
 from trainmaster import kube
 from trainmaster.api.report import Report
-from trainmaster.controller import service, sync
+from trainmaster.controller import deciding, service
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.metrics import JobCollector
 from trainmaster.reconcile.model import Pod
@@ -68,8 +68,8 @@ def test_no_exception_costs_a_worker(monkeypatch):
     def reconcile(job, *arguments):
         return real(job, *arguments) if job.metadata.name == "good" else next(iter(()))
 
-    real = sync.reconcile
-    monkeypatch.setattr(sync, "reconcile", reconcile)
+    real = deciding.reconcile
+    monkeypatch.setattr(deciding, "reconcile", reconcile)
     statuses = statuses_of([*(manifest(f"bad-{number}") for number in range(2 * service.WORKERS)), manifest("good")])
     assert (statuses["bad-0"]["reason"], statuses["good"]["phase"]) == ("OperatorError", "Starting")
 
