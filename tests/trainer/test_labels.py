@@ -64,6 +64,19 @@ def test_one_that_may_be_either_is_settled_by_the_list_of_labels(preview):
     assert labels_of(preview, ["NA", "EU", "AS"], labels=["AS", "EU", "NA"]) == ["NA", "EU", "AS"]
 
 
+@pytest.mark.parametrize(("mark", "others"), [(-1, [0, 2, 10]), (-100, [0, 1]), (-1, ["no", "yes"])])
+def test_a_mark_for_no_label_that_has_lost_its_declaration_is_asked_about(preview, mark, others):
+    names = list(map(str, others))
+    assert f"data.labels: {json.dumps(names)}" in labels_of(preview, [mark, *others], fails=True)
+    assert labels_of(preview, [mark, *others], labels=names) == names
+    assert labels_of(preview, [mark, *others], labels=[*names, str(mark)])[0] == str(mark)
+
+
+@pytest.mark.parametrize("scale", [[-1, 1], [-1, 0, 1], [-1, -2, 2]])
+def test_minus_one_on_a_scale_is_a_class(preview, scale):
+    assert labels_of(preview, scale) == list(map(str, scale))
+
+
 @pytest.mark.parametrize(
     ("label", "twin"),
     [("caf\xe9", unicodedata.normalize("NFD", "caf\xe9")), ("a b", "a\xa0b"), ("it's", "it\u2019s"), ("1", "1,0")],

@@ -136,6 +136,11 @@ def test_any_other_column_that_may_bear_on_the_answer_is_refused_until_it_is_ign
     assert not shown(preview, row, ignoreColumns=ignored)["truncated"]
 
 
+def test_the_advice_for_a_wrong_answer_is_not_to_prompt_with_its_mark(preview):
+    message = shown(preview, ROW | {"is_correct": False}, fails=True)
+    assert ("remove such rows" in message, "context" in message) == (True, False)
+
+
 @pytest.mark.parametrize("task", ["sft", "preference"])
 def test_if_one_row_is_a_chat_all_of_its_source_are(preview, task):
     plain = ROW if task == "sft" else {"prompt": "Who won?", "chosen": "Ann.", "rejected": "Bob."}

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,7 @@ _FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+|[0-9](\.[0-9]+)?e[+-][0-9]+)")
 # As spreadsheets, databases and pandas write that there is no value.
 _MISSING = re.compile(r"#(N/?A|NV|VALUE!|REF!|NAME\?|DIV/0!|NULL!|NUM!)|NULL|null|-?[Nn]a[Nn]|<NA>|\\N")
 _MAY_BE_MISSING = ("NA", "N/A", "n/a", "None", "?")
+_UNLABELLED = ("-1", "-100")  # as `datasets` and torch mark a row without a label
 _LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2212\u2011", "'''\"\"--", "\u200b\u200e\u200f\xad\ufeff")
 
 
@@ -35,7 +36,7 @@ def read_label(row: Row, stated: Sequence[str]) -> str:
     if len(label.strip()) > 256:
         raise row.error("the label is longer than 256 characters. If that column is the text, map them in `columns`.")
     is_declared, label = isinstance(label, DeclaredLabel), normalized(label)
-    is_missing = _MISSING.fullmatch(label) or (stated and label in (*_MAY_BE_MISSING, "-1"))
+    is_missing = _MISSING.fullmatch(label) or (stated and label in (*_MAY_BE_MISSING, *_UNLABELLED))
     return "" if is_missing and not (is_declared or _key(label) in map(_key, stated)) else label
 
 
@@ -70,17 +71,29 @@ def _check_spellings(origins: dict[str, str]) -> None:
             raise Failure(Reason.BAD_DATA, f"{origin}: label {label} is {other} in {origins[other]}. Spell it one way.")
 
 
+def _in_order(labels: Collection[str]) -> list[str]:
+    return sorted(labels, key=float) if all(re.fullmatch(r"[+-]?[0-9]+", each) for each in labels) else sorted(labels)
+
+
 def _sorted(labels: Sequence[str]) -> list[str]:
     if not 2 <= len(labels) <= MAX_LABELS:
         raise Failure(
             Reason.BAD_DATA,
             f"spec.data.train: it has {len(labels)} different labels, and a classifier needs 2 to {MAX_LABELS:,}.",
         )
-    return sorted(labels, key=float) if all(re.fullmatch(r"[+-]?[0-9]+", each) for each in labels) else sorted(labels)
+    return _in_order(labels)
 
 
 def _as_setting(labels: Sequence[str]) -> str:
     return f"data.labels: {json.dumps(list(labels), ensure_ascii=False) if len(labels) <= 30 else '[...]'}"
+
+
+def _may_be_unlabelled(label: str, labels: Collection[str]) -> bool:
+    """A file exported from `datasets` keeps its -1, but not the ClassLabel that explains it."""
+    if label not in _UNLABELLED:
+        return False
+    is_a_scale = "-2" in labels or set(labels) <= {"-1", "0", "1"}
+    return not is_a_scale
 
 
 def _check_undeclared(origins: dict[str, str]) -> None:
@@ -92,11 +105,11 @@ def _check_undeclared(origins: dict[str, str]) -> None:
                 f"{origin}: label {label} is no whole number, so the labels look like scores. Regression is not "
                 f"supported. Round them to classes, or if they are classes, set {_as_setting(sorted(origins))}.",
             )
-        if label in _MAY_BE_MISSING:
+        if label in _MAY_BE_MISSING or _may_be_unlabelled(label, origins):
             raise Failure(
                 Reason.BAD_DATA,
                 f"{origin}: label {label} may be a class, or say that there is none. To drop such rows, set "
-                f"{_as_setting(sorted(origins.keys() - {label}))}. To keep them, add it to that list.",
+                f"{_as_setting(_in_order(origins.keys() - {label}))}. To keep them, add it to that list.",
             )
 
 
