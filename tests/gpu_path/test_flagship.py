@@ -20,8 +20,9 @@ pytestmark = [pytest.mark.null_gpu, pytest.mark.timeout(1800)]
 
 @pytest.mark.parametrize("gpus", sampled([2, 8], 2))
 def test_it_trains_and_validates_on_h100s(data, tmp_path, gpus):
-    rows = read_rows(data / "train.jsonl")
-    longer = [row | {"context": " ".join([row["context"]] * times)} for times in range(1, 6) for row in rows]
+    # Inductor has one graph for packs below 1,280 tokens at this width, and one for those above. These are all above.
+    rows = enumerate(read_rows(data / "train.jsonl"))
+    longer = [row | {"context": f"{number}." + " and so on" * (110 + number % 30)} for number, row in rows]
     settings = {
         # Llama's weights and tokenizer are gated. Any tokenizer whose ids fit will do for random weights.
         "model": {"preset": "llama3-8b", "tokenizer": "hf://openai-community/gpt2"},
