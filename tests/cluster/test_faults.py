@@ -156,5 +156,6 @@ def test_a_stop_while_loading_is_clean_and_a_45_second_save_completes(team):
     team.reach_step("demo", 3)
     team.evict(0)
     status = team.wait("demo", lambda status: len(reasons(status)) == 3 and status["reason"] == "Training", 240)
-    assert (reasons(status), status["failures"], status["lostSteps"]) == (["Preempted", "Preempted", None], 0, 0)
+    assert reasons(status) == ["Preempted", "Preempted", None], team.diagnosis()
+    assert (status["failures"], status["lostSteps"]) == (0, 0)
     assert status["checkpoints"]["latest"]["step"] == status["attempts"][1]["lastStep"] >= 3

@@ -108,6 +108,7 @@ def test_a_preparation_that_meets_everything_ends_well_and_health_is_right_throu
     assert (requests["nvidia.com/gpu"], requests["memory"] != "4Gi") == ("1", True)
 
 
+@pytest.mark.acceptance
 def test_a_cached_model_is_read_only_and_all_seconds_held_are_in_a_stage(cluster, team, data, tmp_path, reinstalled):
     hub = cluster.spawn(
         sys.executable, "-m", "tests.support.hub", "10.200.0.1", 8099, "org/gated", data / "llama", "hf_right"

@@ -27,7 +27,7 @@ def all_pods(team, count):
     return team.items("pods")
 
 
-@one_launcher("pytorchjob")
+@pytest.mark.acceptance
 def test_a_first_node_that_starts_late_is_waited_for(team, launcher):
     """Longer than the stand-in's workers would wait for a Master."""
     job = tiny_job(resources={"nodes": 2}, runPolicy={"launcher": launcher, "backoffLimit": 0})

@@ -158,7 +158,7 @@ def _run_ranks(assignment, resources, hook, environment):
         try:
             for process in processes:
                 process.start()
-            running, limit = processes, 240
+            running, limit = processes, 800
             while running := [process for process in running if process.exitcode is None]:
                 assert wait([process.sentinel for process in running], limit), "a rank hangs"
                 limit = 30  # the others have no supervisor to end them

@@ -79,6 +79,21 @@ def test_what_vanishes_without_a_word_is_lost(loss):
     assert sim.settle().reasons[0] == "Lost"
 
 
+@pytest.mark.parametrize("says", ["Preempted", None])
+def test_a_long_save_after_an_eviction_is_no_failure_though_the_launcher_calls_the_job_failed(says):
+    sim = Simulation().start()
+    sim.change_pods(0, delete_by=sim.now + timedelta(minutes=2)).change_child(finished_at=sim.now)
+    assert sim.settle(100).reasons == [None]
+    sim.end(0, 1, reason=says).settle()
+    assert (sim.reasons[0], sim.status.failures) == ("Preempted", 0)
+
+
+def test_a_pod_that_outstays_its_grace_period_is_waited_for_no_longer():
+    sim = Simulation().start()
+    sim.change_pods(0, delete_by=sim.now + timedelta(minutes=2)).change_child(finished_at=sim.now)
+    assert sim.settle(126).reasons[0] == "Lost"
+
+
 def test_faults_are_retried_with_growing_pauses_up_to_the_limit():
     sim, pauses = Simulation(runPolicy={"backoffLimit": 3}), []
     while not sim.start().end(0, 1, reason="Crashed").settle().status.finished:

@@ -60,6 +60,8 @@ def _inferred_outcome(attempt: Attempt, child: Child | None, pods: list[Pod], no
         return Outcome.of(Reason.PREEMPTED, f"{attempt.name} ended while its queue was taking its pods away.")
     if attempt.pods_digest and attempt.pods_digest != pods_digest(pods):
         return Outcome.of(Reason.LOST, "A pod vanished without a result.")
+    if any(pod.delete_by and pod.is_alive(now) for pod in pods):
+        return None  # Kubeflow calls the job failed once a pod is told to stop, but that pod is still saving
     if child and child.finished_at and now >= child.finished_at + ROOT_CAUSE_WAIT:
         return Outcome.of(Reason.LOST, f"{attempt.name} ended without a result. {child.note}".strip())
     return None
