@@ -133,7 +133,7 @@ def test_a_cached_model_is_read_only_and_all_seconds_held_are_in_a_stage(cluster
     status = team.finish("demo")
     hub.kill()
     assert len(list(cache.glob(f"{team.name}/org/gated/*/model.safetensors"))) == 1
-    (pod,) = team.items("pods")
+    (pod,) = team.pods_after_preparation()
     assert [
         each["readOnly"] for each in pod["spec"]["containers"][0]["volumeMounts"] if each["name"] == "model-cache"
     ] == [True]

@@ -101,7 +101,7 @@ def test_a_gpu_job_is_prepared_off_the_gpus_and_no_training_pod_runs_unadmitted(
             assert team.status("other")["phase"] == "Queued"
             team.patch("other", runPolicy={"launcher": "auto"})
         team.finish("other")
-    assert [pod["spec"]["nodeSelector"] for pod in team.items("pods")] == [{PRODUCT: H100}] * 2
+    assert [pod["spec"]["nodeSelector"] for pod in team.pods_after_preparation()] == [{PRODUCT: H100}] * 2
 
 
 def test_a_queue_of_gpu_flavors_alone_starts_no_node_to_prepare_and_is_asked_only_for_disk_that_it_covers(
@@ -117,7 +117,7 @@ def test_a_queue_of_gpu_flavors_alone_starts_no_node_to_prepare_and_is_asked_onl
         team.apply(job)
         status = team.finish(name)
         assert (status["preparation"].get("queue"), status["attempts"][0]["queue"]) == (None, "research")
-    requests = [pod["spec"]["containers"][0]["resources"]["requests"] for pod in team.items("pods")]
+    requests = [pod["spec"]["containers"][0]["resources"]["requests"] for pod in team.pods_after_preparation()]
     assert [each.get("ephemeral-storage") for each in requests] == ["4Gi", None]
 
 

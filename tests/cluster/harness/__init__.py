@@ -230,6 +230,11 @@ class Namespace:
     def items(self, kind):
         return self.cluster.get("-n", self.name, kind)["items"]
 
+    def pods_after_preparation(self):
+        """A preparation's pod outlives its Job until the garbage collector gets to it."""
+        wait_for(lambda: not any("-prepare-" in pod["metadata"]["name"] for pod in self.items("pods")))
+        return self.items("pods")
+
     def apply(self, manifest):
         self.kubectl("apply", "-f", "-", stdin=json.dumps(manifest))
 
