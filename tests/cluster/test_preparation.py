@@ -103,7 +103,7 @@ def test_a_preparation_that_meets_everything_ends_well_and_health_is_right_throu
     status = team.wait("demo", lambda status: reasons(status))
     assert (status["preparation"]["number"], status["preparation"]["reason"], status["failures"]) == (4, "Prepared", 0)
     assert (status["plan"]["checked"], len(list(outputs.glob("demo/cache/*/trainmaster.json")))) == (True, 1)
-    (pod,) = wait_for(lambda: [pod for pod in team.items("pods") if "prepare" not in pod["metadata"]["name"]])
+    (pod,) = wait_for(team.pods_after_preparation)
     requests = pod["spec"]["containers"][0]["resources"]["requests"]
     assert (requests["nvidia.com/gpu"], requests["memory"] != "4Gi") == ("1", True)
 
