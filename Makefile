@@ -16,8 +16,9 @@ GPU_TESTS ?= not acceptance
 quickstart: .venv/.trainer
 	$(BIN)/trainmaster run examples/quickstart/job.yaml
 
+# A worker for each of two cores, and one for the cluster's tests, which mostly wait.
 test: lint
-	$(BIN)/pytest -m "not acceptance and not null_gpu" --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest -m "not acceptance and not null_gpu" --numprocesses 3 --dist loadgroup
 
 test-fast: .venv/.dev
 	$(BIN)/pytest tests/unit

@@ -38,6 +38,12 @@ def preview(data, tmp_path):
     return Preview(data, tmp_path)
 
 
+def pytest_runtest_setup(item):
+    """The cluster's tests have deadlines, so the other workers yield to them."""
+    if "PYTEST_XDIST_WORKER" in os.environ and item.get_closest_marker("slow") and not os.nice(0):
+        os.nice(10)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a server run in one process."""

@@ -31,6 +31,12 @@ def create(kube: api.Kube, body: Json, dry_run: bool = False) -> Json | Obstacle
         return Obstacle(reason, f"The cluster refused the {body['kind']}: {without_values(error.message)}")
 
 
+def why_invalid(kube: api.Kube, body: Json) -> Obstacle | None:
+    """By a dry run. A quota's refusal does not count: it may pass once the old pods are gone."""
+    answer = create(kube, body, dry_run=True)
+    return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None
+
+
 def delete(kube: api.Kube, namespace: str, child: Child) -> None:
     if child.launcher == "job":
         kube.delete(api.SERVICES, namespace, child.name)

@@ -9,10 +9,9 @@ from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import validate_job
-from trainmaster.api.reasons import Reason
 from trainmaster.api.site import QUEUE_LABEL, Sites
 from trainmaster.api.status import Status
-from trainmaster.controller.children import create
+from trainmaster.controller.children import why_invalid
 from trainmaster.controller.cluster_reader import ClusterReader
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.attempts import next_status
@@ -50,7 +49,6 @@ class Decider:
         return decision
 
     def _try_child(self, job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | None:
-        """Only the API server knows all that a pod may hold. A quota's refusal may pass once the old pods are gone."""
+        """Only the API server knows all that a pod may hold."""
         trial = next_status(job, cluster, status, admit_job(job, cluster, status))
-        answer = create(self.kube, render_attempt(job, trial, self.default_image, cluster.namespace)[-1], dry_run=True)
-        return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None
+        return why_invalid(self.kube, render_attempt(job, trial, self.default_image, cluster.namespace)[-1])

@@ -1,25 +1,22 @@
 """Fills in what the user left out of a job's layout, and says whether it fits."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from trainmaster.api.inputs import Model
 from trainmaster.api.placement import Engine
 from trainmaster.api.reasons import Failure
 from trainmaster.api.recipe import Precision
-from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.planning import choosing
-from trainmaster.planning.environment import layout_variables
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.known_models import expected_shape
 from trainmaster.planning.search import plain_choice
 from trainmaster.planning.shapes import Shape, check_limits
-from trainmaster.planning.sharing import obstacle_to_sharing
 from trainmaster.planning.stepping_down import describe_choice, smaller
 from trainmaster.planning.templates import check_prompt_learning
-from trainmaster.planning.verdict import Verdict, add_estimates
-from trainmaster.planning.workload import Choice, Workload
+from trainmaster.planning.verdict import Verdict, add_estimates, plan_of
+from trainmaster.planning.workload import Workload
 
 DEFAULT_SEQUENCE_LENGTH = 2048
 
@@ -92,7 +89,7 @@ class Planner:
             choice = smaller(spec, choice) or choice
         if steps_down:
             why = "The first plan ran out of memory, so this one takes less."
-        plan = self._plan(choice, why)
+        plan = plan_of(spec, shape, self.hardware, choice, self.length, self.precision, why)
         verdict = add_estimates(plan, work, choice, self.hardware) if work else Verdict(plan)
         verdict.warnings.extend(ineffective_fields(spec))
         if doubt := self._doubt(work):
@@ -112,21 +109,3 @@ class Planner:
         if self.spec.resources.gpu and self.hardware.memory is None:
             return "the card is not known. Set resources.gpu.type"
         return None
-
-    def _plan(self, choice: Choice, why: str) -> Plan:
-        resources, obstacle = self.spec.resources, obstacle_to_sharing(self.spec, self.shape, choice.layout.engine)
-        return Plan(
-            **asdict(choice.layout),
-            gpus=resources.ranks if resources.gpu else 0,
-            data_parallel=resources.ranks // choice.layout.model_ranks,
-            keep_gathered=choice.keep_gathered,
-            sequence_length=self.length,
-            micro_batch_size=choice.micro_batch_size,
-            precision=self.precision,
-            activation_checkpointing=choice.recomputation,
-            share_prefixes=obstacle is None,
-            why_not_shared=obstacle,
-            compiled=self.spec.compiles,
-            variables=(layout_variables(choice.layout, self.hardware.card) or None) if resources.gpu else None,
-            why=why,
-        )

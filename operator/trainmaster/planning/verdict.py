@@ -1,12 +1,17 @@
 """What a plan will take in memory, disk and time, and whether the hardware has that."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
+from trainmaster.api.recipe import Precision
 from trainmaster.api.report import MemoryParts, Plan
+from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount, format_bytes, format_duration, seconds
+from trainmaster.planning.environment import layout_variables
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
+from trainmaster.planning.shapes import Shape
+from trainmaster.planning.sharing import obstacle_to_sharing
 from trainmaster.planning.speed import step_seconds
 from trainmaster.planning.workload import Choice, Workload
 
@@ -21,6 +26,27 @@ class Verdict:
     fits: bool = True  # false only if it surely cannot
     warnings: list[str] = field(default_factory=list)
     is_close: bool = False
+
+
+def plan_of(
+    spec: Spec, shape: Shape | None, hardware: Hardware, choice: Choice, length: int, precision: Precision, why: str
+) -> Plan:
+    resources, obstacle = spec.resources, obstacle_to_sharing(spec, shape, choice.layout.engine)
+    return Plan(
+        **asdict(choice.layout),
+        gpus=resources.ranks if resources.gpu else 0,
+        data_parallel=resources.ranks // choice.layout.model_ranks,
+        keep_gathered=choice.keep_gathered,
+        sequence_length=length,
+        micro_batch_size=choice.micro_batch_size,
+        precision=precision,
+        activation_checkpointing=choice.recomputation,
+        share_prefixes=obstacle is None,
+        why_not_shared=obstacle,
+        compiled=spec.compiles,
+        variables=(layout_variables(choice.layout, hardware.card) or None) if resources.gpu else None,
+        why=why,
+    )
 
 
 def add_estimates(plan: Plan, work: Workload, choice: Choice, hardware: Hardware) -> Verdict:

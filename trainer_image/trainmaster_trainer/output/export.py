@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from trainmaster_trainer.adapters.base import Adapter, Tensors
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import write_tensors
 from trainmaster_trainer.output.source_files import write_config, write_text_settings
@@ -45,6 +46,12 @@ def write_model(
         write_text_settings(local, model)
 
     world.on_leader(describe)
+
+
+def write_adapter(folder: StoragePath, name: str, adapter: Adapter, trained: Tensors, model: ModelDescription) -> None:
+    adapter.write(name, folder.staging(), trained)
+    if adapter.needs_text_settings:
+        write_text_settings(folder.staging(), model)
 
 
 def _shards(

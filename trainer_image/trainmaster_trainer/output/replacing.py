@@ -51,6 +51,10 @@ def read_export(folder: StoragePath) -> Json | None:
     return marker if marker and weights <= set(unchanged_files(folder, marker)) else None
 
 
+def missing_from(folder: StoragePath) -> list[str]:
+    return [f"{folder.name}/{file}" for file in (read_marker(folder) or {})["files"].keys() - folder.sizes().keys()]
+
+
 @contextlib.contextmanager
 def replacing(output: OutputFolder, name: str, record: Json, world: World, warn: Warn) -> Iterator[StoragePath]:
     """Entered by all ranks. Gives the folder to write the new files in."""

@@ -7,20 +7,17 @@ from trainmaster.api.base import Json
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Plan
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.adapters.base import Adapter, Tensors
+from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, TrainerState
-from trainmaster_trainer.output.export import write_model
+from trainmaster_trainer.output.export import write_adapter, write_model
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.recorder import Recorder
-from trainmaster_trainer.output.replacing import read_export, replacing, retire
-from trainmaster_trainer.output.source_files import write_text_settings
+from trainmaster_trainer.output.replacing import missing_from, read_export, replacing, retire
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import EXPORTS
-from trainmaster_trainer.storage.markers import read_marker
-from trainmaster_trainer.storage.paths import StoragePath
 
 
 @dataclass(frozen=True)
@@ -61,11 +58,8 @@ class Results:
         return TrainerState.model_validate(oldest), oldest
 
     def missing_files(self) -> list[str]:
-        def look(name: str) -> list[str]:
-            folder = self.output.root / name
-            return [f"{name}/{file}" for file in (read_marker(folder) or {})["files"].keys() - folder.sizes().keys()]
-
-        return self.world.on_leader(lambda: sorted(file for name in self.folders for file in look(name)))
+        folders = [self.output.root / name for name in self.folders]
+        return self.world.on_leader(lambda: sorted(file for folder in folders for file in missing_from(folder)))
 
     def write(self, engine: Engine, state: TrainerState, weights_step: int) -> Json:
         """Returns what the markers say."""
@@ -82,15 +76,9 @@ class Results:
                 if name == "model" and self.spec.writes_whole_model:
                     dtype, tag = COMPUTE_DTYPES[self.plan.precision], f"-w{self.output.writer}" * (name in earlier)
                     write_model(folder, engine.weights(), self.model, dtype, self.world, tag)
-                else:
-                    self.world.on_leader(partial(self._write_adapter, name, folder, trained))
+                elif self.adapter:
+                    self.world.on_leader(partial(write_adapter, folder, name, self.adapter, trained, self.model))
         return marker
-
-    def _write_adapter(self, name: str, folder: StoragePath, trained: Tensors) -> None:
-        assert self.adapter
-        self.adapter.write(name, folder.staging(), trained)
-        if self.adapter.needs_text_settings:
-            write_text_settings(folder.staging(), self.model)
 
     def completed(self, state: TrainerState, marker: Json) -> Outcome:
         for name, other in self._markers().items():

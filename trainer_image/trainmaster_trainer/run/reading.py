@@ -20,6 +20,7 @@ from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.run.inputs import Input
 from trainmaster_trainer.tasks.base import Task
+from trainmaster_trainer.tasks.pretraining import Pretraining
 
 _LENGTH_MULTIPLE = 128  # which any split of a sequence over ranks divides
 
@@ -79,6 +80,11 @@ def split_rows(spec: Spec, loaded: Sequence[Loaded], picks_of: Callable[[Callabl
         picks_of(pick) if picks_of and holds_out and not (spec.kind.reads_documents or spec.data.allow_overlap) else {}
     )
     return hold_out(train if is_apart else [Joined(train)], validation, spec, picks)
+
+
+def split_mock(spec: Spec, task: Task, loaded: Sequence[Loaded]) -> Splits:
+    assert isinstance(task, Pretraining)
+    return hold_out([task.mock()], datasets_of(loaded, "validation"), spec, {})
 
 
 def warnings_of(loaded: Sequence[Loaded], splits: Splits | None) -> list[str]:

@@ -21,13 +21,14 @@ from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.runtime.world import World
 
 
-def cached_picks(output: OutputFolder, world: World, key: str, pick: Callable[[], Picks]) -> Picks:
+def cached_picks(output: OutputFolder, world: World, spec: Spec, keys: list[str], pick: Callable[[], Picks]) -> Picks:
     def build(folder: Path) -> Json:
         arrays: Json = pick()
         with (folder / "rows").open("wb") as file:
             np.savez(file, **arrays)
         return {}
 
+    key = digest(keys, (spec.data.to_json(), spec.training.seed))
     folder, _ = world.on_leader(lambda: cached(output, key, build))
     return dict(np.load(io.BytesIO(world.on_each_node((folder / "rows").fetch).read_bytes())))
 

@@ -1,0 +1,50 @@
+"""Reads a job's rows in this process, by the path that training takes, and writes nothing to its output."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.spec import Spec
+from trainmaster.planning.layout import check_model
+from trainmaster.planning.templates import check_prompt_learning
+from trainmaster_trainer.data.holdout import Splits
+from trainmaster_trainer.data.overlong import LengthLimit
+from trainmaster_trainer.data.tally import Tally
+from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.run.inputs import Input
+from trainmaster_trainer.run.locating import find_identity
+from trainmaster_trainer.run.reading import Loaded, datasets_of, fit_model, load_input, split_rows
+from trainmaster_trainer.run.tasks import TASKS
+from trainmaster_trainer.storage.digests import Stamps
+from trainmaster_trainer.tasks.base import Task
+from trainmaster_trainer.tasks.blocks import prepare_here
+
+
+@contextlib.contextmanager
+def rows_as_trained(
+    spec: Spec, volumes: dict[str, str]
+) -> Iterator[tuple[ModelDescription, list[Loaded], Splits | None]]:
+    """There are no splits if a source has no row left."""
+    if spec.data.mock:
+        raise Failure(Reason.INVALID_SPEC, "spec.data.mock: random tokens have no text to show.")
+    identity = find_identity(spec, volumes, {}, Stamps())
+    model = identity.describe(spec)
+    check_prompt_learning(spec, model.length_limit)
+    check_model(spec, model.shape)
+    task = TASKS[spec.task].rows(spec, model)
+    identity.describe_reference(spec, model)
+    with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
+
+        def tokenize(item: Input, own: Task) -> tuple[Path, Tally]:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            return folder, prepare_here(own, item.entry, item.source, folder)
+
+        loaded = [
+            load_input(item, task, LengthLimit.of(spec, model), partial(tokenize, item)) for item in identity.inputs
+        ]
+        model = fit_model(spec, task, model, loaded) if datasets_of(loaded, "train") else model
+        has_all = all(each.dataset is not None for each in loaded)
+        yield model, loaded, split_rows(spec, loaded, lambda pick: pick()) if has_all else None
