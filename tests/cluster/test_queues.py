@@ -151,6 +151,7 @@ def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_lo
 
 
 @one_launcher("pytorchjob")
+@pytest.mark.acceptance
 def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team, queue, launcher):
     queue()
     job = queued(SLEEP, launcher)
@@ -167,6 +168,7 @@ def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team
 
 
 @one_launcher("pytorchjob")
+@pytest.mark.acceptance
 def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(cluster, team, queue, outputs, launcher):
     def set_active(value):
         team.kubectl("patch", "workload", name, "--type=merge", "-p", json.dumps({"spec": {"active": value}}))
@@ -184,6 +186,7 @@ def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(clus
     assert reasons(team.finish("demo")) == ["Completed"]
 
 
+@one_launcher("job")
 def test_status_says_why_a_job_waits_and_a_corrected_label_takes_effect(team, queue, launcher):
     queue()
     team.apply(queued(SLEEP, launcher, "huge", {"cpu": 2}))

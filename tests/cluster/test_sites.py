@@ -54,6 +54,7 @@ def test_a_model_of_unknown_size_meets_a_limit_range_and_a_quota_on_limits(team,
     }
 
 
+@one_launcher("job")
 def test_half_a_job_lets_go_and_starts_whole_once_there_is_room(team, launcher):
     set_quota(team, {"pods": "1"})
     policy = {"launcher": launcher, "backoffLimit": 0, "partialStartTimeout": "4s"}
@@ -66,6 +67,7 @@ def test_half_a_job_lets_go_and_starts_whole_once_there_is_room(team, launcher):
     assert (status["failures"], status["restarts"]) == (0, 0)
 
 
+@one_launcher("job")
 def test_a_dead_webhook_shows_in_status_and_the_job_starts_when_it_is_gone(cluster, team, launcher):
     hook = {
         "name": "dead.example.com",

@@ -83,6 +83,7 @@ def test_one_gradient_that_is_a_tenth_off_is_named(on_cpu):
     assert "layers.1.self_attn.k_proj" in check.found
 
 
+@pytest.mark.acceptance
 def test_a_gradient_in_the_idle_expert_is_named(on_cpu):
     def soil(output):
         edit_weights(output / "model/model.safetensors", "experts.7.down_proj.weight", lambda each: each[0].add_(100))
@@ -91,11 +92,13 @@ def test_a_gradient_in_the_idle_expert_is_named(on_cpu):
     assert (check.status, "down_proj[7]" in check.found) == ("failed", True), check
 
 
+@pytest.mark.acceptance
 def test_a_window_that_is_one_token_too_wide_fails(on_cpu):
     check = on_cpu("sliding window", {"model": {"config": {"sliding_window": WINDOW + 1}}})
     assert (check.status, check.figures["tensorError"] > check.figures["tensorTolerance"]) == ("failed", True)
 
 
+@pytest.mark.acceptance
 def test_answers_that_came_from_other_weights_than_the_exports_fail(on_cpu):
     def put_back(output):
         shutil.copy(output.parent / "model/model.safetensors", output / "model")

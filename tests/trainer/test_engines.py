@@ -144,6 +144,7 @@ def test_dtypes_decay_groups_and_train_mode_after_validation(train, tmp_path):
     ],
 )
 @torch.no_grad()
+@pytest.mark.acceptance
 def test_real_weights_give_the_same_logits_in_megatron_and_after_export(train, tmp_path, repository, auto):
     """GPT-2's vocabulary has 50,257 rows, which are padded for two tensor ranks."""
     folder = download(repository)
@@ -177,6 +178,6 @@ def test_fp8_without_transformer_engine_is_refused_by_name():
         check_available("fp8-mixed", on_gpu=False)
 
 
-@pytest.mark.parametrize("slow", ["tasks.pretraining:write_indexed", "models.weights:save_file"])
+@pytest.mark.parametrize("slow", [in_acceptance("tasks.pretraining:write_indexed"), "models.weights:save_file"])
 def test_slow_work_on_one_rank_times_nobody_out(train, slow):
     assert train(ranks=2, hook=partial(hooks.delay, slow, 5, collective_timeout=3), **pretraining("llama")).report.model

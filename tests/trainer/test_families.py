@@ -49,7 +49,20 @@ def test_a_window_that_only_a_mask_applies_is_padded(train, tiny):
     assert any("packed examples would get other logits" in text for text in result.report.warnings)
 
 
-@pytest.mark.parametrize("kind", [*FAMILIES.values(), "qwen2_moe"])
+@pytest.mark.parametrize(
+    "kind",
+    sampled(
+        [*FAMILIES.values(), "qwen2_moe"],
+        "gemma2",
+        "gemma4",
+        "granite",
+        "qwen3_moe",
+        "olmo3",
+        "phi3",
+        "qwen3_5",
+        "mistral3",
+    ),
+)
 def test_full_training(train, tiny, kind):
     settings = tiny(kind)
     one, two = train(**settings), train(ranks=2, **merged(settings, {"training": {"activationCheckpointing": "full"}}))
@@ -73,9 +86,7 @@ def assert_follows_peft(train, settings, ranks=2):
     return result, [name for name, value in plain.named_parameters() if value.requires_grad]
 
 
-@pytest.mark.parametrize(
-    "kind", sampled(FAMILIES.values(), "qwen3_next", "gemma3", "mistral3", "gpt_oss", "deepseek_v3", "nemotron_h")
-)
+@pytest.mark.parametrize("kind", sampled(FAMILIES.values(), "gemma3", "gpt_oss", "deepseek_v3", "nemotron_h"))
 def test_lora(train, tiny, kind):
     settings = tiny(kind) | {"lora": {"rank": 4, "merge": True}}
     two, trained = assert_follows_peft(train, settings)

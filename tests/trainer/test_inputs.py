@@ -80,6 +80,7 @@ def test_a_run_keeps_its_commit_when_the_branch_moves(train, hub, data):
     assert train("run", **settings).losses == train().losses
 
 
+@pytest.mark.acceptance
 def test_a_hub_data_set_trains_as_the_same_file_does(train, hub, data, tmp_path):
     (tmp_path / "set").mkdir()
     for name in ("train.jsonl", "validation.jsonl"):

@@ -34,6 +34,7 @@ def command(tmp_path, data, outputs):
     ]
 
 
+@pytest.mark.acceptance
 def test_a_terminal_gets_a_bar_with_loss_speed_and_eta(command):
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
