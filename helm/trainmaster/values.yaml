@@ -23,6 +23,8 @@ namespaces: []
 allow:
   images: ["*"]
   serviceAccounts: [default]
+  # Users' own Python functions, by location, as in pvc://reviewed/*. An empty list forbids them.
+  functions: ["*"]
   # Those that the restricted Pod Security level allows.
   volumeKinds: [configMap, csi, downwardAPI, emptyDir, ephemeral, persistentVolumeClaim, projected, secret]
 

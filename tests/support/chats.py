@@ -115,3 +115,9 @@ def turns_of(tokenizer, sequences):
                 tokenizer.decode(each.tokens[: stretch.start()]),
                 tokenizer.decode(each.tokens[slice(*stretch.span())]),
             )
+
+
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)

@@ -263,3 +263,21 @@ def record_first_step(file):
     from tests.null_gpu.observation import record_first_step
 
     record_first_step(file)
+
+
+def note_gradients(file):
+    """Of each step of a run that trains as usual."""
+    import torch
+
+    from trainmaster_trainer.engines.fsdp2.engine import Fsdp2Engine
+    from trainmaster_trainer.engines.fsdp2.sharding import whole
+
+    update, found = Fsdp2Engine.apply_update, []
+
+    def noting(engine, *arguments):
+        found.append({name: whole(value.grad).clone() for name, value in engine.trainable.items()})
+        if os.environ["RANK"] == "0":
+            torch.save(found, file)
+        update(engine, *arguments)
+
+    Fsdp2Engine.apply_update = noting

@@ -181,3 +181,12 @@ DISTILL = {
     "data": on_file("six.jsonl"),
 }
 CLASSIFY = {"task": "classify", "data": on_file("topics.jsonl")}
+
+
+def reward(name, **settings):
+    return {"function": f"{Path(__file__).with_name('rewards.py')}:{name}"} | settings
+
+
+def grpo(*rewards, **settings):
+    own = {"rewards": list(rewards or [reward("token_sum")]), "generations": 4, "maxNewTokens": 8}
+    return {"task": "grpo", "data": on_file("six.jsonl"), "grpo": own | settings}

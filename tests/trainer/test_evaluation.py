@@ -21,7 +21,7 @@ from tests.support.squad import f1
 from tests.support.training import CLASSIFY, PREFERENCE
 
 pytestmark = pytest.mark.slow
-ANSWERING = "evaluation.generation:greedy_answers"
+ANSWERING = "sampling.sampler:Sampler.answers"
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ spec:
           spec:
             properties:
               task:
-                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, or labelling texts. Default: sft.'
+                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, labelling texts, or reinforcement learning. Default: sft.'
                 enum:
                 - sft
                 - pretrain
@@ -73,6 +73,7 @@ spec:
                 - preference
                 - distill
                 - classify
+                - grpo
                 type: string
               model:
                 properties:
@@ -382,6 +383,139 @@ spec:
                 - teacher
                 type: object
                 description: 'The settings of task: distill.'
+              grpo:
+                properties:
+                  rewards:
+                    description: An answer's reward is their weighted sum.
+                    items:
+                      properties:
+                        metric:
+                          enum:
+                          - exactMatch
+                          - f1
+                          - rougeL
+                          - toolCall
+                          - validJson
+                          - math
+                          - choice
+                          type: string
+                          description: A metric of evaluation.generate, scaled to 0..1.
+                        function:
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name
+                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
+                          - message: must not contain '..' as a folder; write the path out
+                            rule: "!self.matches('(^|/)[.][.](/|$)')"
+                          description: A Python function, as LOCATION/file.py:name. It is called as TRL calls it.
+                        model:
+                          properties:
+                            source:
+                              description: A sequence classifier with one output, on the hub or in a folder.
+                              maxLength: 512
+                              minLength: 1
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                              - message: must not contain '..' as a folder; write the path out
+                                rule: "!self.matches('(^|/)[.][.](/|$)')"
+                            revision:
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                              description: 'Branch, tag or commit of a hub model. Default: main.'
+                          required:
+                          - source
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .revision
+                            message: revision applies only to an hf:// source
+                            rule: "!has(self.revision) || (has(self.source) && self.source.startsWith('hf://'))"
+                          description: A reward model.
+                        weight:
+                          description: 'Its factor in the sum of the rewards. Default: 1.0.'
+                          type: number
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .metric
+                        message: set one of metric, function and model
+                        rule: '(has(self.metric) ? 1 : 0) + (has(self.function) ? 1 : 0) + (has(self.model) ? 1 : 0) == 1'
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                  generations:
+                    description: 'Answers to each prompt, which are compared. Default: 8.'
+                    maximum: 1024
+                    minimum: 2
+                    type: integer
+                  maxNewTokens:
+                    description: 'The most tokens of an answer. Default: 512.'
+                    maximum: 131072
+                    minimum: 1
+                    type: integer
+                  temperature:
+                    description: 'Of sampling, and of the probabilities that are trained. Default: 1.0.'
+                    exclusiveMinimum: true
+                    maximum: 100
+                    type: number
+                    minimum: 0
+                  beta:
+                    description: 'The weight of the KL divergence from the model as it started. Default: 0.0.'
+                    minimum: 0
+                    type: number
+                  clip:
+                    description: 'How far from 1 the importance ratio of a token may count. Default: 0.2.'
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                  maskTruncated:
+                    description: 'Leave answers that were cut off out of the loss. Default: false.'
+                    type: boolean
+                  patienceSteps:
+                    minimum: 1
+                    type: integer
+                    description: 'Stop after this many steps in a row in which no answers to a prompt differed in reward. Default: 20, or enough for 128 rows.'
+                  rewardTimeout:
+                    description: "The most time that a function may take for one row's answers. Default: 5m."
+                    pattern: ^([0-9]{1,5}[dhms]){1,4}$
+                    type: string
+                  rollouts:
+                    properties:
+                      engine:
+                        description: 'What writes the answers: the trainer with its own weights, or vLLM beside it. Default: builtin.'
+                        enum:
+                        - builtin
+                        - vllm
+                        type: string
+                      gpus:
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                        description: "Of the job's GPUs, how many run vLLM, evenly over the nodes. Default: half."
+                      maxLag:
+                        description: "Steps by which vLLM's weights may trail, so that both can work. Default: 1."
+                        maximum: 16
+                        minimum: 0
+                        type: integer
+                      image:
+                        minLength: 1
+                        type: string
+                        description: "vLLM's image. Default: the operator's setting."
+                    type: object
+                    description: Where the answers are written.
+                required:
+                - rewards
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .rewards
+                  message: at most one may be a model
+                  rule: self.rewards.filter(r, has(r.model)).size() <= 1
+                description: 'The settings of task: grpo.'
               data:
                 properties:
                   train:
@@ -838,7 +972,7 @@ spec:
                     type: integer
                     description: 'Passes over the training data. Default: 1, unless maxSteps is set.'
                   globalBatchSize:
-                    description: 'Examples per optimizer step, over all ranks. A pair or a chat is one. Default: 32.'
+                    description: 'Examples per optimizer step, over all ranks. A pair, a chat, or a prompt with its answers is one. Default: 32.'
                     maximum: 1048576
                     minimum: 1
                     type: integer
@@ -914,7 +1048,7 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference 1e-6 or 1e-5; for classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.'
+                    description: 'Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference and grpo 1e-6 or 1e-5; for classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.'
                     minimum: 0
                   minLearningRate:
                     minimum: 0
@@ -1008,8 +1142,10 @@ spec:
                           - rougeL
                           - toolCall
                           - validJson
+                          - math
+                          - choice
                           type: string
-                        maxItems: 5
+                        maxItems: 7
                         minItems: 1
                         type: array
                       maxExamples:
@@ -1345,6 +1481,9 @@ spec:
             - fieldPath: .distillation
               message: 'task: distill and distillation go together'
               rule: has(self.distillation) == (has(self.task) && self.task == 'distill')
+            - fieldPath: .grpo
+              message: 'task: grpo and grpo go together'
+              rule: has(self.grpo) == (has(self.task) && self.task == 'grpo')
             - fieldPath: .lora
               message: set promptLearning or lora, not both
               rule: '!(has(self.promptLearning) && has(self.lora))'
@@ -1441,6 +1580,26 @@ spec:
                     maxLength: 600
                     type: string
                     description: If they are not, the reason.
+                  rollouts:
+                    properties:
+                      rowsAtOnce:
+                        minimum: 0
+                        type: integer
+                        description: Rows whose answers a rank writes together, without vLLM.
+                      gpus:
+                        minimum: 0
+                        type: integer
+                        description: GPUs that run vLLM, over all nodes.
+                      tensor:
+                        minimum: 0
+                        type: integer
+                        description: How many of them share each copy of the model.
+                      memoryPerGpu:
+                        maxLength: 64
+                        type: string
+                        description: The least that each of them needs.
+                    type: object
+                    description: 'How the answers of task: grpo are written.'
                   variables:
                     maxProperties: 8
                     type: object
@@ -1490,7 +1649,7 @@ spec:
                         minimum: 0
                         type: integer
                       activations:
-                        description: What is kept for the backward pass.
+                        description: What is kept for the backward pass, or the keys and values of sampling.
                         minimum: 0
                         type: integer
                       logits:
@@ -2147,6 +2306,26 @@ spec:
                         maxLength: 600
                         type: string
                         description: If they are not, the reason.
+                      rollouts:
+                        properties:
+                          rowsAtOnce:
+                            minimum: 0
+                            type: integer
+                            description: Rows whose answers a rank writes together, without vLLM.
+                          gpus:
+                            minimum: 0
+                            type: integer
+                            description: GPUs that run vLLM, over all nodes.
+                          tensor:
+                            minimum: 0
+                            type: integer
+                            description: How many of them share each copy of the model.
+                          memoryPerGpu:
+                            maxLength: 64
+                            type: string
+                            description: The least that each of them needs.
+                        type: object
+                        description: 'How the answers of task: grpo are written.'
                       variables:
                         maxProperties: 8
                         type: object
@@ -2196,7 +2375,7 @@ spec:
                             minimum: 0
                             type: integer
                           activations:
-                            description: What is kept for the backward pass.
+                            description: What is kept for the backward pass, or the keys and values of sampling.
                             minimum: 0
                             type: integer
                           logits:

@@ -59,6 +59,7 @@ spec:
             - {{ printf "--allow-images=%s" (join "," .Values.allow.images) | quote }}
             - {{ printf "--allow-service-accounts=%s" (join "," .Values.allow.serviceAccounts) | quote }}
             - {{ printf "--allow-volume-kinds=%s" (join "," .Values.allow.volumeKinds) | quote }}
+            - {{ printf "--allow-functions=%s" (join "," .Values.allow.functions) | quote }}
             {{- range .Values.trainerImage.pullSecrets }}
             - --trainer-pull-secret={{ . }}
             {{- end }}

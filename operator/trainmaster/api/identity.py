@@ -20,6 +20,9 @@ def run_settings(spec: Spec) -> Json:
         entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
         later = {"alsoTrain": sorted(lora.also_train or ()), "quantize": lora.quantize}
         entries |= {f"lora.{key}": value for key, value in later.items() if value}
+    if grpo := spec.grpo:
+        entries |= {"grpo.generations": grpo.generations, "grpo.maxNewTokens": grpo.max_new_tokens}
+        entries["grpo.rewards"] = dict(zip(grpo.reward_names, (each.weight for each in grpo.rewards), strict=True))
     if spec.model.add_tokens:
         entries["model.addTokens"] = spec.model.add_tokens
     if spec.prompt_learning:

@@ -59,6 +59,11 @@ _OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(
 _HUB_SCHEMA, _HUB_CHECK = _location_checks(
     "hf://org/name", r"hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*/?$"
 )
+_FUNCTION_SCHEMA, _FUNCTION_CHECK = _location_checks(
+    "a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name",
+    "(pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$",
+)
+FunctionLocation = Annotated[str, _FUNCTION_SCHEMA, _FUNCTION_CHECK]
 HubLocation = Annotated[str, _HUB_SCHEMA, _HUB_CHECK]
 InputLocation = Annotated[str, _INPUT_SCHEMA, _INPUT_CHECK]
 OutputLocation = Annotated[str, _OUTPUT_SCHEMA, _OUTPUT_CHECK]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from trainmaster.api.base import Json, Section, at_most_one
 from trainmaster.api.units import Duration, Quantity
@@ -57,9 +57,26 @@ class Resources(Section):
     )
     extra: dict[str, Quantity] = Field({}, description="Other resources of each pod, such as rdma/ib.")
 
+    _sets_aside: bool = PrivateAttr(False)
+    _set_aside: int | None = PrivateAttr(None)
+
+    def set_aside(self, gpus: int | None) -> None:
+        """For a server beside the ranks. None is half of them."""
+        self._sets_aside, self._set_aside = True, gpus
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpu.per_node if self.gpu else 0
+
+    @property
+    def aside_per_node(self) -> int:
+        if not (self._sets_aside and self.gpu):
+            return 0
+        return self._set_aside // self.nodes if self._set_aside else self.gpu.per_node // 2
+
     @property
     def ranks_per_node(self) -> int:
-        return self.gpu.per_node if self.gpu else 1
+        return max(1, self.gpu.per_node - self.aside_per_node) if self.gpu else 1
 
     @property
     def ranks(self) -> int:

@@ -41,6 +41,8 @@ class Reason(StrEnum):
     CHECKPOINT_CORRUPT = "CheckpointCorrupt", Retry.NEVER
     STORAGE_FULL = "StorageFull", Retry.NEVER
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER
+    FUNCTION_FAILED = "FunctionFailed", Retry.NEVER
+    NO_REWARD_SIGNAL = "NoRewardSignal", Retry.NEVER
     GPU_OUT_OF_MEMORY = "GpuOutOfMemory", Retry.NEVER
     HOST_OUT_OF_MEMORY = "HostOutOfMemory", Retry.NEVER
 
@@ -57,6 +59,7 @@ class Reason(StrEnum):
     DOWNLOAD_FAILED = "DownloadFailed", Retry.COUNTED
     STORAGE_UNREACHABLE = "StorageUnreachable", Retry.COUNTED
     PUBLISH_FAILED = "PublishFailed", Retry.COUNTED
+    ROLLOUT_SERVER_FAILED = "RolloutServerFailed", Retry.COUNTED
     REPLANNED = "Replanned", Retry.COUNTED
     CRASHED = "Crashed", Retry.COUNTED
     STALLED = "Stalled", Retry.COUNTED

@@ -10,6 +10,7 @@ from trainmaster.api.units import Duration
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "fp8-mixed"]
 Recomputation = Literal["none", "selective", "full"]
+AnswerMetric = Literal["exactMatch", "f1", "rougeL", "toolCall", "validJson", "math", "choice"]
 Steps = Annotated[int, Field(ge=1, le=1_000_000_000)]
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
@@ -25,7 +26,8 @@ class Training(Section):
         None, ge=1, le=100_000, description="Passes over the training data. Default: 1, unless maxSteps is set."
     )
     global_batch_size: BatchSize = Field(
-        32, description="Examples per optimizer step, over all ranks. A pair or a chat is one."
+        32,
+        description="Examples per optimizer step, over all ranks. A pair, a chat, or a prompt with its answers is one.",
     )
     micro_batch_size: BatchSize | None = Field(
         None,
@@ -73,8 +75,8 @@ class Optimizer(Section):
     learning_rate: float | None = Field(
         None,
         gt=0,
-        description="Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference 1e-6 or 1e-5; for "
-        "classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.",
+        description="Peak learning rate. Default: 5e-6, or 1e-4 on a frozen model; for preference and grpo 1e-6 or "
+        "1e-5; for classify 2e-5 or 2e-4; 3e-4 for pre-training from random weights.",
     )
     min_learning_rate: float | None = Field(
         None, ge=0, description="Learning rate at the end of the decay. Default: a tenth of the peak."
@@ -110,10 +112,10 @@ class EarlyStopping(Section):
 
 
 class Generate(Section):
-    metrics: list[Literal["exactMatch", "f1", "rougeL", "toolCall", "validJson"]] = Field(
+    metrics: list[AnswerMetric] = Field(
         ["exactMatch", "f1"],
         min_length=1,
-        max_length=5,
+        max_length=7,
         description="What to score the answers by, each from 0 to 100.",
     )
     max_examples: int = Field(200, ge=1, le=20_000, description="The most held-out rows to answer.")

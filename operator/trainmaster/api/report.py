@@ -10,6 +10,7 @@ from trainmaster.api.reasons import Reason, Retry
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
 MODEL_CACHE_VARIABLE = "TRAINMASTER_MODEL_CACHE"
 CORES_VARIABLE = "TRAINMASTER_CORES"  # the most that a pod is to keep busy
+ROLLOUTS_VARIABLE = "TRAINMASTER_ROLLOUTS"  # the folder that the trainer shares with its vLLM container
 REPORT_PORT = 9464
 LINK_PORT = 9465  # on node 0, for the other nodes' supervisors
 MAX_REPORT_BYTES = 16_384
@@ -50,11 +51,18 @@ class MemoryParts(Record):
     weights: Count = Field(description="This rank's share of the weights.")
     gradients: Count = Field(description="Gradients that exist at the peak.")
     optimizer: Count = Field(description="Adam's moments, and on Megatron the fp32 masters.")
-    activations: Count = Field(description="What is kept for the backward pass.")
+    activations: Count = Field(description="What is kept for the backward pass, or the keys and values of sampling.")
     logits: Count = Field(description="One chunk of them, with its gradient.")
     gathered: Count = Field(description="Whole layers that FSDP2 has gathered.")
     buffers: Count = Field(description="Gradients on their way to be summed or reduced.")
     context: Count = Field(description="An allowance for CUDA and NCCL, or on CPU for the process.")
+
+
+class RolloutPlan(Record):
+    rows_at_once: Count | None = Field(None, description="Rows whose answers a rank writes together, without vLLM.")
+    gpus: Count | None = Field(None, description="GPUs that run vLLM, over all nodes.")
+    tensor: Count | None = Field(None, description="How many of them share each copy of the model.")
+    memory_per_gpu: Word | None = Field(None, description="The least that each of them needs.")
 
 
 class Plan(Record):
@@ -77,6 +85,7 @@ class Plan(Record):
     compiled: bool | None = Field(None, description="Whether the model is compiled.")
     share_prefixes: bool | None = Field(None, description="Whether tokens that examples share are computed once.")
     why_not_shared: ShortText | None = Field(None, description="If they are not, the reason.")
+    rollouts: RolloutPlan | None = Field(None, description="How the answers of task: grpo are written.")
     variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
         None, description="Environment variables that this layout needs. The job's own env overrides them."
     )

@@ -37,6 +37,7 @@ class ClusterDefaults(Section):
     gang_scheduler: GangScheduler | None = Field(None, description="Starts all of a job's pods, or none.")
     labels: list[LabelKey] = Field([], description="Labels of a TrainingJob that reach its pods and metrics.")
     model_cache: Name | None = Field(None, description="A ReadWriteMany claim in each namespace, for hub models.")
+    vllm_image: str = Field("vllm/vllm-openai:v0.36.0", min_length=1, description="For jobs that name none.")
     require_queue: bool = Field(False, description="A job without a queue waits until it names one.")
     max_gpus: int | None = Field(None, ge=0, description="The most GPUs of one job.")
     active_deadline: Duration | None = Field(None, description="For jobs without runPolicy.activeDeadline.")

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from trainmaster.api.adapters import Lora
 from trainmaster.api.base import Json, Rule, Section, at_most_one
+from trainmaster.api.grpo import Grpo
 from trainmaster.api.inputs import Data, Model
 from trainmaster.api.locations import Location
 from trainmaster.api.objectives import Distillation, Preference, ReferenceModel
@@ -44,16 +45,17 @@ def _drop_former_default(stated: Json, path: tuple[str, ...], default: object) -
 
 
 class Spec(Section):
-    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify"] = Field(
+    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify", "grpo"] = Field(
         "sft",
         description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning "
-        "on chosen and rejected answers, learning from a teacher, or labelling texts.",
+        "on chosen and rejected answers, learning from a teacher, labelling texts, or reinforcement learning.",
     )
     model: Model = Field(description="The model to train.")
     lora: Lora | None = Field(None, description="Freeze the model, and train low-rank adapters on it.")
     prompt_learning: PromptLearning | None = Field(None, description="The settings of task: prompt-learning.")
     preference: Preference | None = Field(None, description="The settings of task: preference.")
     distillation: Distillation | None = Field(None, description="The settings of task: distill.")
+    grpo: Grpo | None = Field(None, description="The settings of task: grpo.")
     data: Data = Field(description="The data to train and validate on.")
     resources: Resources = Field(default_factory=Resources, description="Nodes, GPUs, CPU and memory.")
     parallelism: Parallelism = Field(default_factory=Parallelism, description="How the work is split over ranks.")
@@ -93,6 +95,12 @@ class Spec(Section):
             "has(self.distillation) == (has(self.task) && self.task == 'distill')",
             lambda spec: (spec.distillation is not None) == (spec.task == "distill"),
         ),
+        Rule(
+            "grpo",
+            "task: grpo and grpo go together",
+            "has(self.grpo) == (has(self.task) && self.task == 'grpo')",
+            lambda spec: (spec.grpo is not None) == (spec.task == "grpo"),
+        ),
         at_most_one("prompt_learning", "lora"),
         Rule(
             "data.mock",
@@ -125,6 +133,10 @@ class Spec(Section):
         ),
     )
 
+    def model_post_init(self, _: object) -> None:
+        if self.grpo and self.grpo.uses_vllm:
+            self.resources.set_aside(self.grpo.rollouts.gpus)
+
     @property
     def kind(self) -> TaskKind:
         return TASK_KINDS[self.task]
@@ -142,12 +154,31 @@ class Spec(Section):
 
     @property
     def reference_model(self) -> tuple[str, ReferenceModel] | None:
-        """The teacher or the stated reference, with its field's path."""
+        """The teacher, the stated reference or the reward model, with its field's path."""
+        for number, reward in enumerate(self.grpo.rewards if self.grpo else ()):
+            if reward.model:
+                return f"grpo.rewards[{number}].model", reward.model
         if self.distillation:
             return "distillation.teacher", self.distillation.teacher
         if self.preference and self.preference.reference and self.preference.uses_reference:
             return "preference.reference", self.preference.reference
         return None
+
+    @property
+    def resident_model(self) -> ReferenceModel | None:
+        """That one, if it stays in memory during training."""
+        return self.reference_model[1] if self.reference_model and not self.preference else None
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's own code, by the paths of the fields that name it."""
+        rewards = enumerate(self.grpo.rewards if self.grpo else ())
+        return {f"grpo.rewards[{number}].function": each.function for number, each in rewards if each.function}
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that training adds to a row."""
+        return self.grpo.max_new_tokens if self.grpo else 0
 
     @property
     def compiles(self) -> bool:
@@ -156,7 +187,7 @@ class Spec(Section):
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
         sources += [self.reference_model[1].source] if self.reference_model else []
-        sources += filter(None, [self.data.template_location])
+        sources += filter(None, [self.data.template_location, *self.functions.values()])
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
         sources += filter(None, [self.lora and self.lora.start])
         return [Location.parse(text) for text in (self.model.source, self.model.tokenizer, prompts, *sources) if text]

@@ -34,6 +34,7 @@ TASK_KINDS = {
         learning_rate=1e-6,
         adapter_learning_rate=1e-5,
     ),
+    "grpo": TaskKind(engines=("fsdp2",), has_dropout=False, learning_rate=1e-6, adapter_learning_rate=1e-5),
     "distill": TaskKind(engines=("fsdp2",)),
     "classify": TaskKind(
         engines=("fsdp2",),

@@ -77,6 +77,7 @@ def operator(
     allow_images: Patterns = "*",
     allow_service_accounts: Patterns = "*",
     allow_volume_kinds: Patterns = "*",
+    allow_functions: Patterns = "*",
     lease: Annotated[
         str | None, typer.Option(metavar="NAMESPACE/NAME", help="In a pod of that namespace: act only with this Lease.")
     ] = None,
@@ -91,7 +92,7 @@ def operator(
     from trainmaster.controller.main import run_operator
     from trainmaster.controller.service import Settings
 
-    lists = (allow_images, allow_service_accounts, allow_volume_kinds)
+    lists = (allow_images, allow_service_accounts, allow_volume_kinds, allow_functions)
     policy = Policy(*(tuple(text.replace(",", " ").split()) for text in lists))
     image = TrainerImage(trainer_image, tuple(trainer_pull_secret or ()))
     namespaces, sites = tuple(namespace or ()), read_sites(values)

@@ -74,6 +74,11 @@ def _show(planner: Planner, plan: Plan) -> None:
     spec = planner.spec
     typer.echo(f"Layout       {_layout(plan)}\n             {plan.why}")
     typer.echo(f"Prefixes     {'computed once' if plan.share_prefixes else f'not shared: {plan.why_not_shared}'}")
+    if (rollouts := plan.rollouts) and rollouts.rows_at_once:
+        typer.echo(f"Rollouts     by the trainer, {rollouts.rows_at_once} rows at once on each rank")
+    elif rollouts:
+        need = f", which each need {rollouts.memory_per_gpu}" if rollouts.memory_per_gpu else ""
+        typer.echo(f"Rollouts     by vLLM, tensor {rollouts.tensor}, on {rollouts.gpus} of the GPUs{need}")
     if not plan.memory_bytes:
         return
     typer.echo(f"Model        {plan.parameters:,} parameters, of which {plan.trained_parameters:,} are trained")
@@ -119,7 +124,7 @@ def plan(
     except Failure as failure:
         fail(failure.message, INVALID)
     spec, folders = planner.spec, read_volumes(volumes, [])
-    teacher = _stored_shape(Model(source=spec.distillation.teacher.source), folders) if spec.distillation else None
+    teacher = _stored_shape(Model(source=spec.resident_model.source), folders) if spec.resident_model else None
     planner = replace(
         planner, shape=_stored_shape(spec.model, folders) or planner.shape, teacher=teacher or planner.teacher
     )

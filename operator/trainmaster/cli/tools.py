@@ -81,7 +81,7 @@ def preview(
         typer.echo(json.dumps(found, indent=2))
         return
     for number, example in enumerate(found["examples"], start=1):
-        more = "".join(f", {key} {example[key]}" for key in ("side", "label") if key in example)
+        more = "".join(f", {key} {example[key]}" for key in ("side", "label", "reference") if key in example)
         typer.secho(printable(f"Example {number}: {example['source']}, {example['tokens']} tokens{more}"), bold=True)
         for segment in example["segments"]:
             text = printable(segment["text"])
@@ -89,7 +89,11 @@ def preview(
         typer.echo("\n")
     typer.echo(
         f"{found['kept']:,} rows kept ({found['truncated']:,} of them cut), {found['dropped']:,} dropped. "
-        "The loss is on what is \u27e6marked\u27e7."
+        + (
+            "The loss is on the answers that the model writes."
+            if spec.grpo
+            else "The loss is on what is \u27e6marked\u27e7."
+        )
     )
     for line in _summary(found):
         typer.echo(printable(line))
@@ -98,7 +102,8 @@ def preview(
 def _summary(found: Json) -> Iterator[str]:
     if lengths := found.get("lengths"):
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
-        yield f"Tokens in an example: {spread}. {found['trainedShare']:.1%} of them are trained on."
+        share = f" {found['trainedShare']:.1%} of them are trained on." if "trainedShare" in found else ""
+        yield f"Tokens in an example: {spread}.{share}"
     if "sharedTokens" in found:
         yield f"{found['sharedTokens']:.1%} of a step's tokens are in shared prefixes, and are not computed again."
     if "whyNotShared" in found:

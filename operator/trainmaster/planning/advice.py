@@ -61,18 +61,24 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
             break
     if not resources.gpu:
         yield f"raise resources.memory above {needed}"
-    elif found := fewest_gpus(planner, least=resources.ranks + 1):
+    elif found := fewest_gpus(planner, least=resources.gpus + 1):
         larger = found.spec.resources
-        fields = f"resources.nodes: {larger.nodes}, resources.gpu.perNode: {larger.ranks_per_node}"
-        yield f"use {larger.ranks} GPUs ({fields})"
+        fields = f"resources.nodes: {larger.nodes}, resources.gpu.perNode: {larger.gpus // larger.nodes}"
+        yield f"use {larger.gpus} GPUs ({fields})"
     for kind in sorted(CARDS, key=lambda kind: CARDS[kind].mebibytes) if resources.gpu else ():
-        other = _changed(spec, "resources", gpu=Gpu.model_validate({"type": kind, "perNode": resources.ranks_per_node}))
+        other = _changed(
+            spec, "resources", gpu=Gpu.model_validate({"type": kind, "perNode": resources.gpus // resources.nodes})
+        )
         hardware = replace(Hardware.stated(other.resources), engines=planner.hardware.engines)
         if (hardware.memory or 0) > (planner.hardware.memory or 0) and replace(
             planner, spec=other, hardware=hardware
         ).has_room():
             yield f"set resources.gpu.type to {kind}"
             break
+    if spec.grpo and not spec.grpo.uses_vllm and resources.gpus > resources.nodes:
+        rollouts = spec.grpo.rollouts.model_copy(update={"engine": "vllm"})
+        if helps(Spec.model_validate(spec.stated() | {"grpo": spec.grpo.stated() | {"rollouts": rollouts.stated()}})):
+            yield "write the answers on GPUs of their own (grpo.rollouts.engine: vllm)"
     if spec.kind.reads_documents or spec.prompt_learning:
         return
     if not spec.lora and helps(spec.model_copy(update={"lora": Lora()})):

@@ -73,6 +73,11 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
             yield "preference.reference", f"{preference.loss} has no reference model"
         if preference.margin is not None and preference.loss == "ipo":
             yield "preference.margin", "ipo's margin follows from beta"
+    if spec.grpo and not spec.grpo.uses_vllm:
+        for name in _changed(spec.grpo.rollouts, "gpus", "max_lag", "image"):
+            yield f"grpo.rollouts.{name}", "the built-in sampler uses the training weights. Set engine: vllm"
+        for name in _changed(spec.grpo, "clip"):
+            yield f"grpo.{name}", "answers from the present weights all have an importance ratio of 1"
     if spec.lora and spec.lora.dropout and not spec.kind.has_dropout:
         yield "lora.dropout", f"task: {spec.task} trains without dropout"
     if spec.lora and spec.lora.allow_other_base and not spec.lora.start:

@@ -1,6 +1,7 @@
 """The most memory that a rank holds during a step, by what holds it."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from trainmaster.planning.activations import block_bytes, widest_tensor
@@ -13,6 +14,8 @@ _NCCL_BYTES = 1024 << 20
 DISTILLED_LOGITS = 1 << 26  # in a chunk
 _DISTILLED_BYTES = 28  # for each: both models' logits and probabilities in fp32, and their gradients
 _NF4_BYTES = 0.5 + 1 / 64  # with a byte of scale for each 64 weights
+PROMPT_TOKENS_AT_ONCE = 8192  # that the sampler reads
+_SAMPLED_LOGIT_BYTES = 22  # the logit, and five tensors of its probabilities in fp32
 _FRAGMENTATION = 1.025  # with expandable segments
 
 
@@ -39,8 +42,18 @@ class Footprint(NamedTuple):
 def footprint(work: Workload, choice: Choice) -> Footprint:
     """That of the fullest moment on the fullest rank."""
     moments = _megatron(work, choice) if choice.layout.engine == "megatron" else _fsdp2(work, choice)
+    if work.spec.grpo and not work.spec.grpo.uses_vllm:
+        moments.append(_sampling(work, choice))
+    return _with_the_rest(work, choice, max(moments, key=sum))
+
+
+def sampling_footprint(work: Workload, choice: Choice) -> Footprint:
+    return _with_the_rest(work, choice, _sampling(work, choice))
+
+
+def _with_the_rest(work: Workload, choice: Choice, moment: Footprint) -> Footprint:
     resources = work.spec.resources
-    peak = Footprint(*map(sum, zip(max(moments, key=sum), _teacher(work, choice), strict=True)))
+    peak = Footprint(*map(sum, zip(moment, _teacher(work, choice), strict=True)))
     return peak._replace(context=_CONTEXT_BYTES + (_NCCL_BYTES if resources.gpu and resources.ranks > 1 else 0))
 
 
@@ -134,12 +147,38 @@ def training_state_bytes(work: Workload, layout: Layout) -> float:
     return 12 * _ParameterCounts.of(work, layout).trained * layout.replicate / work.data_parallel(layout)
 
 
+def _resting(work: Workload, layout: Layout) -> Footprint:
+    """What an FSDP2 rank holds between two steps, and the size of its gradients."""
+    size, shards = work.number_bytes, work.data_parallel(layout) // layout.replicate
+    held = _ParameterCounts.of(work, layout)
+    weights = 4 * held.trained + size * (held.whole - held.trained + work.shape.towers)
+    weights += size * held.trained * bool(work.spec.grpo and work.spec.grpo.beta)  # as they started
+    return Footprint(weights / shards, 4 * held.trained / shards, 8 * held.trained / shards)
+
+
+def _sampling(work: Workload, choice: Choice) -> Footprint:
+    """Each rank writes answers with a whole model. Of an unsharded one it copies only what must be cast."""
+    shape, size, rows = work.shape, work.number_bytes, choice.rows_at_once
+    held = _ParameterCounts.of(work, replace(choice.layout, tensor=1))
+    is_whole = work.spec.resources.ranks == choice.layout.replicate
+    copied = held.trained * (size != 4) if is_whole else held.whole
+    reading = (
+        min(rows * work.length, max(work.length, PROMPT_TOKENS_AT_ONCE)) * size * (3 * shape.ffn + 6 * shape.hidden)
+    )
+    return _resting(work, choice.layout)._replace(
+        gradients=0,
+        gathered=size * copied + _restored_bytes(work),
+        activations=rows * work.cache_bytes_per_row * (1 + 1 / shape.layers),
+        logits=rows * work.answers_per_row * shape.vocabulary * _SAMPLED_LOGIT_BYTES,
+        buffers=reading,
+    )
+
+
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     shape, layout, size = work.shape, choice.layout, work.number_bytes
     shards, micro_batches = work.data_parallel(layout) // layout.replicate, work.micro_batches(choice)
     block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)
-    weights = 4 * trained + size * (whole - trained + shape.towers)
-    state = Footprint(weights / shards, 4 * trained / shards, 8 * trained / shards)
+    state = _resting(work, layout)
     if shards == 1:  # frozen weights are then used where they lie
         block, root, whole = trained_block, trained_root, trained
     if work.spec.resources.ranks == 1 and size == 4:  # and in fp32 on one rank all are, with their gradients

@@ -11,6 +11,7 @@ from trainmaster.planning import choosing
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.known_models import expected_shape
+from trainmaster.planning.rollouts import check_rollouts, rollout_plan, with_rows_at_once
 from trainmaster.planning.search import plain_choice
 from trainmaster.planning.shapes import Shape, check_limits
 from trainmaster.planning.stepping_down import describe_choice, smaller
@@ -27,12 +28,12 @@ class Planner:
     shape: Shape | None
     hardware: Hardware
     typical_length: int | None = None  # of an example, once the data has been read
-    teacher: Shape | None = None
+    teacher: Shape | None = None  # or a reward model
 
     @classmethod
     def of(cls, spec: Spec) -> "Planner":
         """From the spec alone."""
-        teacher = expected_shape(Model(source=spec.distillation.teacher.source)) if spec.distillation else None
+        teacher = expected_shape(Model(source=spec.resident_model.source)) if spec.resident_model else None
         return cls(spec, expected_shape(spec.model), Hardware.stated(spec.resources), teacher=teacher)
 
     def keeping(self, engine: str) -> "Planner":
@@ -46,8 +47,8 @@ class Planner:
 
     @property
     def length(self) -> int:
-        limit = (self.shape and self.shape.positions) or DEFAULT_SEQUENCE_LENGTH
-        return self.spec.training.sequence_length or min(DEFAULT_SEQUENCE_LENGTH, limit)
+        usual = DEFAULT_SEQUENCE_LENGTH + self.spec.new_tokens
+        return self.spec.training.sequence_length or min(usual, (self.shape and self.shape.positions) or usual)
 
     @property
     def precision(self) -> Precision:
@@ -75,9 +76,11 @@ class Planner:
         spec, shape = self.spec, self.shape
         check_limits(spec.model.config)
         check_prompt_learning(spec, self.length)
+        check_rollouts(spec)
         layouts, work = choosing.layouts_to_try(self.spec, self.shape, self.hardware), self._workload()
         if work:
             choice, why = choosing.choose(work, layouts, self.hardware)
+            choice = with_rows_at_once(work, choice, self.hardware)
         else:
             choice = plain_choice(spec, layouts[0], self.length)
             why = (
@@ -90,6 +93,7 @@ class Planner:
         if steps_down:
             why = "The first plan ran out of memory, so this one takes less."
         plan = plan_of(spec, shape, self.hardware, choice, self.length, self.precision, why)
+        plan.rollouts = rollout_plan(spec, work, choice, self.hardware)
         verdict = add_estimates(plan, work, choice, self.hardware) if work else Verdict(plan)
         verdict.warnings.extend(ineffective_fields(spec))
         if doubt := self._doubt(work):
@@ -103,8 +107,8 @@ class Planner:
         return verdict
 
     def _doubt(self, work: Workload | None) -> str | None:
-        if work is None or (self.spec.distillation and not work.teacher):
-            whose = "teacher's" if work else "model's"
+        if work is None or (self.spec.resident_model and not work.teacher):
+            whose = "model's" if not work else "teacher's" if self.spec.distillation else "reward model's"
             return f"the {whose} sizes are not known here. The trainer checks before it fetches any weights"
         if self.spec.resources.gpu and self.hardware.memory is None:
             return "the card is not known. Set resources.gpu.type"

@@ -60,3 +60,16 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     copying = (2 * moved + 28 * trained / shards) / (peak * _MEMORY_BYTES_PER_FLOP)
     # Communication runs beside computation, but takes some of the GPU from it.
     return max(busy, talk) + 0.2 * min(busy, talk) + copying
+
+
+def with_rollouts(work: Workload, choice: Choice, card: Card) -> float:
+    """A step's seconds with those of writing its answers, which reads the weights and the cache once for each token."""
+    training, spec = step_seconds(work, choice, card), work.spec
+    if not spec.grpo:
+        return training
+    resources = spec.resources
+    rows = spec.training.global_batch_size / (resources.aside_per_node * resources.nodes or resources.ranks)
+    rounds = 1 if spec.grpo.uses_vllm else math.ceil(rows / choice.rows_at_once)
+    read = rounds * work.number_bytes * work.shape.parameters + rows * work.cache_bytes_per_row / 2
+    writing = spec.new_tokens * read / (card.teraflops * 1e12 * _MEMORY_BYTES_PER_FLOP * _BEST_SHARE_OF_PEAK)
+    return max(training, writing) if spec.grpo.uses_vllm and spec.grpo.rollouts.max_lag else training + writing

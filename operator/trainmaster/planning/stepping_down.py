@@ -11,6 +11,9 @@ from trainmaster.planning.workload import Choice
 
 def smaller(spec: Spec, choice: Choice) -> Choice | None:
     """The next thing to try when memory has run out. It changes nothing that the user has stated."""
+    if choice.rows_at_once > 1:  # whether sampling or training ran out is not known, so both give way
+        fewer = replace(choice, rows_at_once=1)
+        return replace(smaller(spec, fewer) or fewer, rows_at_once=choice.rows_at_once // 2)
     if choice.micro_batch_size > 1 and not spec.training.micro_batch_size:
         return replace(choice, micro_batch_size=choice.micro_batch_size // 2)
     if choice.keep_gathered and not spec.parallelism.keep_gathered:
@@ -22,9 +25,9 @@ def smaller(spec: Spec, choice: Choice) -> Choice | None:
 
 def can_step_down(spec: Spec, plan: Plan) -> bool:
     recomputation = next(mode for mode in RECOMPUTATIONS if mode == plan.activation_checkpointing)
-    return (
-        smaller(spec, Choice(stated_layout(spec), plan.micro_batch_size, recomputation, plan.keep_gathered)) is not None
-    )
+    rows = (plan.rollouts and plan.rollouts.rows_at_once) or 1
+    choice = Choice(stated_layout(spec), plan.micro_batch_size, recomputation, plan.keep_gathered, rows)
+    return smaller(spec, choice) is not None
 
 
 def describe_choice(choice: Choice) -> str:

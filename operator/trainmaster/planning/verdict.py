@@ -12,7 +12,7 @@ from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
 from trainmaster.planning.shapes import Shape
 from trainmaster.planning.sharing import obstacle_to_sharing
-from trainmaster.planning.speed import step_seconds
+from trainmaster.planning.speed import with_rollouts
 from trainmaster.planning.workload import Choice, Workload
 
 _SAFE_SHARE = 0.92  # of the memory; the rest is for the allocator's waste and the estimate's error
@@ -34,7 +34,7 @@ def plan_of(
     resources, obstacle = spec.resources, obstacle_to_sharing(spec, shape, choice.layout.engine)
     return Plan(
         **asdict(choice.layout),
-        gpus=resources.ranks if resources.gpu else 0,
+        gpus=resources.gpus,
         data_parallel=resources.ranks // choice.layout.model_ranks,
         keep_gathered=choice.keep_gathered,
         sequence_length=length,
@@ -71,7 +71,7 @@ def add_estimates(plan: Plan, work: Workload, choice: Choice, hardware: Hardware
                 f"since the last one. Raise runPolicy.gracePeriod, which is {spec.run_policy.grace_period}."
             )
     if hardware.card and spec.training.max_steps:
-        duration = spec.training.max_steps * step_seconds(work, choice, hardware.card)
+        duration = spec.training.max_steps * with_rollouts(work, choice, hardware.card)
         plan.estimated_time, plan.gpu_hours = format_duration(duration), round(duration * plan.gpus / 3600, 2)
     if spec.resources.gpu and spec.resources.memory and amount(spec.resources.memory) < needs.host_bytes:
         warnings.append(

@@ -22,6 +22,7 @@ class Choice:
     micro_batch_size: int
     recomputation: Recomputation
     keep_gathered: bool
+    rows_at_once: int = 1  # for the built-in sampler
 
 
 @dataclass(frozen=True)
@@ -112,11 +113,21 @@ class Workload:
         """On FSDP2, the most keys that a micro-batch holds for each token that it computes."""
         return 1 if obstacle_to_sharing(self.spec, self.shape, "fsdp2") else keys_per_token(self.shape)
 
+    @cached_property
+    def answers_per_row(self) -> int:
+        return self.spec.grpo.generations if self.spec.grpo else 1
+
+    @cached_property
+    def cache_bytes_per_row(self) -> float:
+        """The keys and values of a prompt and of its answers."""
+        tokens = self.length + (self.answers_per_row - 1) * min(self.spec.new_tokens, self.length)
+        return 2 * self.shape.layers * self.shape.key_width * self.number_bytes * tokens
+
     def data_parallel(self, layout: Layout) -> int:
         return self.spec.resources.ranks // layout.model_ranks
 
     def examples_per_rank(self, layout: Layout) -> int:
-        return math.ceil(self.spec.training.global_batch_size / self.data_parallel(layout))
+        return math.ceil(self.spec.training.global_batch_size * self.answers_per_row / self.data_parallel(layout))
 
     def micro_batches(self, choice: Choice) -> int:
         return math.ceil(self.examples_per_rank(choice.layout) / choice.micro_batch_size)

@@ -24,10 +24,10 @@ _MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer 
 def admit_job(job: TrainingJob, cluster: Cluster, status: Status) -> Verdict:
     """Raises a Failure if no attempt could succeed."""
     spec, most = spec_on_devices(job.spec, cluster.namespace), cluster.namespace.site.max_gpus
-    if spec.resources.gpu and most is not None and spec.resources.ranks > most:
+    if most is not None and spec.resources.gpus > most:
         raise Failure(
             Reason.NOT_ALLOWED,
-            f"spec.resources: {spec.resources.ranks} GPUs are more than the {most} that a job may have here. "
+            f"spec.resources: {spec.resources.gpus} GPUs are more than the {most} that a job may have here. "
             "Use fewer, or ask for the chart's jobs.maxGpus to be raised and then edit or recreate the job.",
         )
     planner, last = Planner.of(spec), status.last_attempt

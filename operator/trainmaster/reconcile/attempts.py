@@ -36,7 +36,7 @@ def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetim
         name=child_name(job.metadata, number),
         launcher=_choose_launcher(job, cluster),
         nodes=resources.nodes,
-        gpus=resources.ranks if resources.gpu else 0,
+        gpus=resources.gpus,
         spec_digest=job.spec.pod_digest(),
         output=job.spec.output.location,
         queue=queue_of(job, cluster),

@@ -16,9 +16,11 @@ class Policy:
     images: tuple[str, ...] = ("*",)
     service_accounts: tuple[str, ...] = ("*",)
     volume_kinds: tuple[str, ...] = ("*",)
+    functions: tuple[str, ...] = ("*",)
 
     def check(self, spec: Spec) -> None:
         lists = {"images": self.images, "serviceAccounts": self.service_accounts, "volumeKinds": self.volume_kinds}
+        lists["functions"] = self.functions
         for field, key, name in _named(spec):
             if not any(fnmatchcase(str(name), pattern) for pattern in lists[key]):
                 raise Failure(
@@ -34,6 +36,10 @@ def _named(spec: Spec) -> Iterator[tuple[str, str, object]]:
     pod: Json = spec.pod_template.spec
     if spec.image:
         yield "image", "images", spec.image
+    if spec.grpo and spec.grpo.rollouts.image:
+        yield "grpo.rollouts.image", "images", spec.grpo.rollouts.image
+    for field, location in spec.functions.items():
+        yield field, "functions", location
     for kind in ("containers", "initContainers", "ephemeralContainers"):
         for container in pod.get(kind, ()):
             if "image" in container:

@@ -17,11 +17,12 @@ from trainmaster.rendering.flavors import has_only_gpu_flavors
 from trainmaster.rendering.names import child_name
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage, pod_template
+from trainmaster.rendering.vllm import VLLM_CONTAINER
 from trainmaster.rendering.volumes import tied_to_a_node, volume_holding
 
 _WAIT_OUTSIDE_THE_QUEUE = timedelta(minutes=10)  # an autoscaler's time to add a node
 _INPUTS: Json = dict.fromkeys(
-    ("task", "model", "lora", "prompt_learning", "distillation", "data", "parallelism", "image"), True
+    ("task", "model", "lora", "prompt_learning", "distillation", "grpo", "data", "parallelism", "image"), True
 )
 _INPUTS |= {
     "preference": {"loss", "reference"},
@@ -133,7 +134,7 @@ def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tup
     skipped = "Nothing is checked before the GPUs are taken"
     if "trainmaster" not in str([trainer["command"], trainer.get("args")]):
         return None, f"{skipped}: podTemplate gives the trainer another command."
-    for other in others:
+    for other in (each for each in others if each["name"] != VLLM_CONTAINER):  # which preparation leaves out
         resources = other.get("resources", {})
         asks_for_devices = resources.get("claims") or any("/" in name for name in resources.get("limits", {}))
         if asks_for_devices or any(mount["name"] in tied for mount in other.get("volumeMounts", ())):

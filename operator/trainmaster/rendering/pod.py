@@ -8,15 +8,16 @@ from trainmaster.api.report import MODEL_CACHE_VARIABLE, REPORT_PORT
 from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
-from trainmaster.rendering import affinity, flavors, requests
+from trainmaster.rendering import affinity, requests
 from trainmaster.rendering.devices import find_devices, stated_template
 from trainmaster.rendering.kueue import is_held, topology_annotations
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
 from trainmaster.rendering.namespace import Namespace
-from trainmaster.rendering.preparation_pod import cut_down, needs_the_gpus_nodes
+from trainmaster.rendering.preparation_pod import preparation_template
 from trainmaster.rendering.scratch import node_disk_bytes
 from trainmaster.rendering.variables import trainer_variables
+from trainmaster.rendering.vllm import add_vllm, without_vllm
 from trainmaster.rendering.volumes import MODEL_CACHE, model_cache, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
@@ -95,18 +96,15 @@ def pod_template(
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": seconds(spec.run_policy.grace_period),
     }
-    is_queued = is_held(attempt, namespace)
+    is_queued, uses_vllm = is_held(attempt, namespace), spec.grpo and spec.grpo.uses_vllm
+    server = without_vllm(template["spec"]) if uses_vllm else None
     if isinstance(attempt, Preparation):
-        template = cut_down(template, spec, namespace)
-        if is_queued and flavors.has_only_gpu_flavors(namespace.queue, template["spec"]):
-            # A node that is started for it is then one that training can use.
-            affinity.require_card(template["spec"], devices, site.gpu_label, is_queued)
-        elif is_queued and not needs_the_gpus_nodes(spec, template["spec"], namespace):
-            flavors.avoid_gpu_flavors(namespace.queue, template["spec"])
-        return template
+        return preparation_template(template, spec, devices, namespace, is_queued)
     pod = template["spec"]
     affinity.require_card(pod, devices, site.gpu_label, is_queued)
     may_ask_for_disk = not is_queued or requests.DISK in namespace.queue.resources
     disk = node_disk_bytes(spec, status.plan, pod, bool(namespace.model_cache)) if may_ask_for_disk else 0
     requests.fill_in(pod["containers"][0]["resources"], spec.resources, status.plan, disk, namespace.bounds)
+    if uses_vllm:
+        add_vllm(pod, server, spec, devices.resource, namespace)
     return template

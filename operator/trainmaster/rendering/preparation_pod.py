@@ -6,7 +6,8 @@ from trainmaster.api.base import Json
 from trainmaster.api.placement import PreparationPod
 from trainmaster.api.report import CORES_VARIABLE
 from trainmaster.api.spec import Spec
-from trainmaster.rendering import affinity, requests
+from trainmaster.rendering import affinity, flavors, requests
+from trainmaster.rendering.devices import Devices
 from trainmaster.rendering.flavors import speaks_of_gpus
 from trainmaster.rendering.gangs import GANGS
 from trainmaster.rendering.merge import merge
@@ -38,7 +39,17 @@ _FOR_TRAINING = (
 _CONTAINER_RESOURCES = ("cpu", "memory", requests.DISK)
 
 
-def cut_down(template: Json, spec: Spec, namespace: Namespace) -> Json:
+def preparation_template(training: Json, spec: Spec, devices: Devices, namespace: Namespace, is_queued: bool) -> Json:
+    template = _cut_down(training, spec, namespace)
+    if is_queued and flavors.has_only_gpu_flavors(namespace.queue, template["spec"]):
+        # A node that is started for it is then one that training can use.
+        affinity.require_card(template["spec"], devices, namespace.site.gpu_label, is_queued)
+    elif is_queued and not needs_the_gpus_nodes(spec, template["spec"], namespace):
+        flavors.avoid_gpu_flavors(namespace.queue, template["spec"])
+    return template
+
+
+def _cut_down(template: Json, spec: Spec, namespace: Namespace) -> Json:
     settings = PreparationPod.model_validate(namespace.site.preparation.stated() | spec.preparation.stated())
     whole = template["spec"]
     pod = {key: value for key, value in whole.items() if key in _KEPT_FIELDS}

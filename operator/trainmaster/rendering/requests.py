@@ -39,6 +39,11 @@ def fill_in(stated: Json, resources: Resources, plan: Plan, disk: float, bounds:
         _ask(stated, DISK, math.ceil(disk / 2**30) * 2**30, bounds)
 
 
+def for_a_server(stated: Json, cores: float, memory: int, bounds: dict[str, Bounds]) -> None:
+    _ask(stated, "cpu", cores, bounds)
+    _ask(stated, "memory", memory or _SMALL_MEMORY, bounds, is_guess=True)
+
+
 def of_preparation(settings: PreparationPod, bounds: dict[str, Bounds]) -> Json:
     stated = stated_resources(Resources(cpu=settings.cpu, memory=settings.memory), None)
     _ask(stated, "cpu", _SMALL_CPU, bounds)

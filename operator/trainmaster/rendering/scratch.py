@@ -7,6 +7,7 @@ from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount
 from trainmaster.planning.known_models import expected_shape
+from trainmaster.planning.rollouts import syncs_adapters
 from trainmaster.rendering.volumes import volume_holding
 
 _STORED_BYTES = 2  # of a parameter: nearly all models are published in 16 bits
@@ -29,14 +30,16 @@ def node_disk_bytes(spec: Spec, plan: Plan, pod: Json, has_model_cache: bool) ->
         # A save is staged before its upload, and the export is read back to be scored and published.
         export = _STORED_BYTES * (plan.parameters or 0) * spec.writes_whole_model
         total += max(amount(plan.checkpoint_size or 0) / spec.resources.nodes, export)
+    if spec.grpo and spec.grpo.uses_vllm and not syncs_adapters(spec):  # each version that vLLM may yet load
+        total += (spec.grpo.rollouts.max_lag + 2) * _STORED_BYTES * (plan.parameters or 0)
     return total and total + _SMALL_FILES
 
 
 def _weights(spec: Spec, plan: Plan) -> list[tuple[str, int]]:
     """For each model that is loaded, the scheme of its location and its estimated size."""
     parameters = [(spec.model.source, plan.parameters)] if spec.model.source and spec.model.pretrained else []
-    if spec.distillation:
-        shape = expected_shape(Model(source=(source := spec.distillation.teacher.source)))
+    if spec.resident_model:
+        shape = expected_shape(Model(source=(source := spec.resident_model.source)))
         parameters.append((source, shape.parameters if shape and shape.understood else None))
     elif spec.reference_model:
         parameters.append((spec.reference_model[1].source, plan.parameters))

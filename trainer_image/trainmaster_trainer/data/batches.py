@@ -1,8 +1,8 @@
 """Lays examples out as the tensors of one forward pass."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class MicroBatch:
     key_places: torch.Tensor | None = None
     key_lengths: tuple[int, ...] = ()
     paths: Sequence[np.ndarray] = ()
+    per_target: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the examples', joined
 
     @property
     def is_forest(self) -> bool:
@@ -46,8 +47,8 @@ class MicroBatch:
         return [np.arange(start, start + length) for start, length in zip(starts, self.lengths, strict=False)]
 
     def _changed(self, change: Callable[[torch.Tensor], Any]) -> "MicroBatch":
-        tensors = {field.name: value for field in fields(self) if torch.is_tensor(value := getattr(self, field.name))}
-        return replace(self, **{name: change(tensor) for name, tensor in tensors.items()})
+        changed = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **changed, per_target={name: change(each) for name, each in self.per_target.items()})
 
     def pinned(self) -> "MicroBatch":
         """So that the copy to a GPU waits for nothing."""
@@ -55,6 +56,11 @@ class MicroBatch:
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self._changed(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def _per_target(examples: list[Example]) -> dict[str, torch.Tensor]:
+    names = examples[0].per_target
+    return {name: torch.from_numpy(np.concatenate([each.per_target[name] for each in examples])) for name in names}
 
 
 def collate(groups: Sequence[Group], packed: bool) -> MicroBatch:
@@ -84,6 +90,7 @@ def collate(groups: Sequence[Group], packed: bool) -> MicroBatch:
         token_types=lay_out(types, 0),
         label_places=torch.tensor([start + each.label_place for start, each in labelled], dtype=torch.int64),
         labels=torch.tensor([each.label for _, each in labelled], dtype=torch.int64),
+        per_target=_per_target(examples),
     )
 
 
@@ -108,4 +115,5 @@ def collate_forest(groups: Sequence[Group]) -> MicroBatch:
         key_places=torch.from_numpy(np.concatenate(forest.branches)),
         key_lengths=tuple(map(len, forest.branches)),
         paths=forest.paths,
+        per_target=_per_target(examples),
     )

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trainmaster.api.base import Json
+from trainmaster.api.reasons import Failure
 from trainmaster_trainer.data.balancing import assign_packed, assign_padded
 from trainmaster_trainer.data.batches import MicroBatch, collate, collate_forest
 from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
@@ -26,10 +28,18 @@ class RankBatch:
     micro_batches: list[MicroBatch]
     sizes: list[GroupSize]  # of the whole step
     computed: Work
+    metrics: Json = field(default_factory=dict)  # of how it was made
 
     @property
     def lengths(self) -> list[int]:
         return [size.tokens for group in self.sizes for size in group]
+
+
+class NoBatch(Exception):
+    """Raised on all ranks together, before a step has changed anything, so what is trained can still be saved."""
+
+    def __init__(self, failure: Failure | None) -> None:
+        self.failure = failure  # None if the job was told to stop
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Batching:
         return collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
 
     def rank_batch(self, draws: Sequence[SampleRef]) -> RankBatch:
+        if not draws:
+            return RankBatch([self.collate([])], [], Work(0, 0))
         sizes = [draw.size() for draw in draws]
         # What must stay in one micro-batch. A chat's sequences need not, and together they might not fit.
         units = [

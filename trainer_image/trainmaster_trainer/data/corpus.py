@@ -24,6 +24,7 @@ class Corpus:
     to_answer: Dataset | None  # for evaluation.generate
     reading: int  # the version of the rules by which its rows became tokens
     held_out_key: str  # equal for runs that validate on the same rows
+    columns: list[str]  # that any row has
     left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property

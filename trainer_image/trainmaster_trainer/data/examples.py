@@ -1,9 +1,12 @@
 """What tasks produce and engines consume."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from trainmaster.api.base import Json
 
 IGNORED = -100
 CHOSEN, REJECTED = 0, 1  # the labels of a preference pair's sides
@@ -19,6 +22,8 @@ class Example:
     label: int | None = None  # of the whole example
     label_place: int = 0  # the position whose hidden state predicts the label
     answers: tuple[str, ...] = ()  # all that count as right, where a row has several
+    row: Json | None = None  # what a user's function is told of the row
+    per_target: Mapping[str, np.ndarray] = field(default_factory=dict)  # whatever a loss needs, such as advantages
 
     @classmethod
     def next_token(cls, tokens: np.ndarray, trained: np.ndarray, label: int | None = None) -> "Example":
@@ -67,6 +72,24 @@ class SampleRef:
 
     def group(self) -> Group:
         return self.dataset.group(self.index, self.epoch)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    groups: Sequence[Group]
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def size(self, index: int, epoch: int) -> GroupSize:
+        return tuple(example.size for example in self.groups[index])
+
+    def group(self, index: int, epoch: int) -> Group:
+        return self.groups[index]
+
+
+def draws_of(dataset: Dataset) -> list[SampleRef]:
+    return [SampleRef(dataset, index) for index in range(len(dataset))]
 
 
 class Tokens(Protocol):

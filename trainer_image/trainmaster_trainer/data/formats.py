@@ -78,10 +78,14 @@ def tell_format(row: Row) -> RowFormat:
     )
 
 
-def squad_answers(row: Row) -> tuple[str, ...]:
+def squad_answers(row: Row, column: str = "answers") -> tuple[str, ...]:
     """The first is trained on, and any counts as right."""
-    answers = row.value("answers")
-    if isinstance(answers, str) and re.match(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*[{"'\]])""", answers):
+    answers = row.value(column)
+    if (
+        column == "answers"
+        and isinstance(answers, str)
+        and re.match(r"""\s*(\{\s*["'](text|answer_start)["']|\[\s*[{"'\]])""", answers)
+    ):
         answers = row.structured(answers, "answers")  # a table's cell
     if isinstance(answers, dict):  # the hub's layout: lists side by side
         answers = answers.get("text", answers)
@@ -89,9 +93,7 @@ def squad_answers(row: Row) -> tuple[str, ...]:
         each.get("text", each) if isinstance(each, dict) else each
         for each in (answers or [""] if isinstance(answers, list) else [answers])
     )
-    return tuple(
-        dict.fromkeys([row.as_text(first, "answers"), *(each for each in others[:100] if isinstance(each, str))])
-    )
+    return tuple(dict.fromkeys([row.as_text(first, column), *(each for each in others[:100] if isinstance(each, str))]))
 
 
 def _history(row: Row) -> list[tuple[str, ...]]:

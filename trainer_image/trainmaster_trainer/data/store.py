@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from trainmaster.api.base import Json
 from trainmaster_trainer.data.examples import REJECTED, Example, Group, GroupSize, Size
 
 # `ends` has the end of each sequence among the tokens, and `groups` the end of each group among the sequences.
@@ -23,6 +24,7 @@ class Tokenized:
     trained: list[bool]
     label: int | None = None
     answers: tuple[str, ...] = ()
+    row: Json | None = None  # all groups of a store have one, or none
 
     @property
     def length(self) -> int:
@@ -33,7 +35,10 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
     """For a block of rows: it holds them all in memory."""
     columns: dict[str, list[int]] = {"tokens": [], "trained": [], "ends": [0], "labels": [], "groups": [0]}
     answers: dict[int, tuple[str, ...]] = {}
+    rows = []
     for number, group in enumerate(groups):
+        if group[-1].row is not None:
+            rows.append(json.dumps(group[-1].row, default=str) + "\n")
         if group[-1].answers:
             answers[number] = group[-1].answers
         for each in group:
@@ -46,6 +51,8 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
         (folder / name).write_bytes(np.array(values, FILES[name]).tobytes())
     if answers:
         (folder / "answers").write_text(json.dumps(answers))
+    if rows:
+        (folder / "rows").write_text("".join(rows))
 
 
 def join_stores(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
@@ -57,6 +64,9 @@ def join_stores(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
             files[name].write(np.zeros(1, FILES[name]).tobytes())
         for part in parts:
             answers |= {groups + int(number): each for number, each in json.loads(part.get("answers", "{}")).items()}
+            if "rows" in part:
+                with (folder / "rows").open("ab") as rows:
+                    rows.write(part["rows"])
             groups += len(part["groups"]) // 8 - 1
             for name in FILES.keys() - last.keys():
                 files[name].write(part[name])
@@ -74,6 +84,17 @@ class StoredExamples:
             np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()
         )
         self._answers = json.loads((folder / "answers").read_bytes()) if (folder / "answers").exists() else {}
+        self._rows, self._row_ends = folder / "rows", None
+        if self._rows.exists():
+            with self._rows.open("rb") as lines:
+                self._row_ends = np.fromiter(itertools.accumulate(map(len, lines), initial=0), np.int64)
+
+    def _row(self, index: int) -> Json | None:
+        if self._row_ends is None:
+            return None
+        with self._rows.open("rb") as lines:
+            lines.seek(self._row_ends[index])
+            return json.loads(lines.readline())
 
     def __len__(self) -> int:
         return len(self._groups) - 1
@@ -101,5 +122,6 @@ class StoredExamples:
         )
 
     def group(self, index: int, epoch: int) -> Group:
-        answers = tuple(self._answers.get(str(index), ()))
-        return tuple(replace(Example.next_token(*sequence), answers=answers) for sequence in self.sequences(index))
+        row = self._row(index)
+        answers = tuple(self._answers.get(str(index)) or (row or {}).get("right") or ())
+        return tuple(replace(Example.next_token(*each), answers=answers, row=row) for each in self.sequences(index))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -96,3 +96,16 @@ class Engine(Protocol):
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, one at a time, under the names that Hugging Face stores them by."""
+
+
+@runtime_checkable
+class PolicyEngine(Engine, Protocol):
+    """One whose weights can also write answers."""
+
+    version: int  # rises whenever the weights change
+
+    def initial_log_probs(self, rank_batch: RankBatch) -> list[torch.Tensor]:
+        """For each micro-batch, of its targets, by the weights as they started."""
+
+    def whole_tensors(self) -> dict[str, torch.Tensor]:
+        """The text model's parameters in the format that they compute in, and its buffers. Copies only if need be."""

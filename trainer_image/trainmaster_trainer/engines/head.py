@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from trainmaster.planning.memory import logits_per_chunk
+from trainmaster_trainer.objectives.base import PerTarget
 
 # Matrix units run several times slower on a size such as GPT-2's 50,257.
 _ALIGNMENT = 64
@@ -28,6 +29,7 @@ class Head:
     vocabulary: int  # rows past it are padding
     scale: float = 1.0
     cap: float | None = None
+    temperature: float = 1.0  # of the log-probabilities alone
 
     @classmethod
     def of(cls, config: Any, layer: Any) -> "Head":
@@ -45,7 +47,10 @@ class Head:
         return F.cross_entropy(self.logits(hidden, *layer), targets, reduction="sum")
 
     def log_probs(self, targets: torch.Tensor, hidden: torch.Tensor, *layer: torch.Tensor) -> torch.Tensor:
-        return -F.cross_entropy(self.logits(hidden, *layer), targets, reduction="none")
+        logits = self.logits(hidden, *layer)
+        return -F.cross_entropy(
+            logits if self.temperature == 1 else logits / self.temperature, targets, reduction="none"
+        )
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -134,6 +139,12 @@ class ChunkedLogProbs:
 
     def __init__(self, head: Head, compiled: bool = False) -> None:
         self._log_probs, self._logits = _compiled_if(head.log_probs, compiled, True), logits_per_chunk(compiled)
+        self._compiled, self.temperature = compiled, head.temperature
+
+    def summed(self, inputs: HeadInputs, targets: torch.Tensor, loss_of: PerTarget) -> torch.Tensor:
+        """For a loss that is a sum over the targets, so that no chunk is computed twice."""
+        most = logits_per_chunk(self._compiled, inputs[1].requires_grad)
+        return sum_over_chunks(lambda rows, *rest: loss_of(self._log_probs(targets[rows], *rest), rows), most, inputs)
 
     def __call__(self, inputs: HeadInputs, targets: torch.Tensor) -> torch.Tensor:
         hidden, weight, bias = inputs

@@ -9,7 +9,7 @@ from trainmaster_trainer.evaluation.base import Evaluator, Weights
 from trainmaster_trainer.evaluation.generation import Generation
 from trainmaster_trainer.evaluation.score_file import ScoreFile
 from trainmaster_trainer.output.scores import digest
-from trainmaster_trainer.sampling.greedy import greedy_settings
+from trainmaster_trainer.sampling.plain import greedy_settings
 
 
 @dataclass

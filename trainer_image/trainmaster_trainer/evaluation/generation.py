@@ -7,7 +7,6 @@ import functools
 import gc
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -19,7 +18,9 @@ from trainmaster_trainer.output.cache import cached, find_cached
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.runtime.stopping import Stopped, StopRequest
-from trainmaster_trainer.sampling.greedy import greedy_answers, greedy_settings
+from trainmaster_trainer.sampling.base import Request
+from trainmaster_trainer.sampling.plain import greedy_settings
+from trainmaster_trainer.sampling.sampler import Sampler
 
 _ROWS_PER_PART = 256  # what a restart can lose
 _WHOLE_SHARE, _BATCH_SHARE = 0.6, 0.2  # of a rank's memory: for a model that is not sharded, and for a batch
@@ -56,21 +57,19 @@ class Generation:
             self.questions.asked, numbers, rows, int(_BATCH_SHARE * (self.memory or 16 << 30) / per_token)
         )
 
-    def _answer_part(self, module: Any, numbers: range) -> list[Answer]:
+    def _answer_part(self, sampler: Sampler, numbers: range) -> list[Answer]:
         batches, world, answers = self._batches(numbers), self.world, dict[int, Answer]()
-        questions, settings = self.questions.asked, greedy_settings(self.model.generation)
+        questions, decode = self.questions.asked, self.model.tokenizer.decode
 
         def answer(batch: list[int]) -> dict[int, Answer]:
             if not (batch or self.is_sharded):
                 return {}
             asked = [questions[number] for number in batch] or [replace(questions[0], most_tokens=1)]
-            prompts, most = [each.prompt for each in asked], asked[0].most_tokens
-            written = greedy_answers(
-                module, prompts, most, self.questions.stops, settings, self.is_sharded, lambda: self.stop.is_made
-            )
+            requests = [Request(each.prompt, each.most_tokens) for each in asked]
+            written = sampler.answers(requests, 0, lambda: self.stop.is_made)
             return {
-                number: (self.model.tokenizer.decode(tokens).strip(), len(tokens) == most)
-                for number, tokens in zip(batch, written, strict=False)
+                number: (decode(each.text_tokens).strip(), each.is_cut)
+                for number, (each,) in zip(batch, written, strict=False)
             }
 
         for start in range(0, len(batches), world.size):
@@ -83,14 +82,15 @@ class Generation:
 
     def answers(self, weights: Weights, key: str) -> list[Answer]:
         """Parts that an earlier launch has finished are taken from the cache. Raises Stopped, or a Failure."""
-        module = functools.cache(lambda: weights.load(self.results, self.is_sharded))
+        settings, stops, is_sharded = greedy_settings(self.model.generation), self.questions.stops, self.is_sharded
+        sampler = functools.cache(lambda: Sampler(weights.load(self.results, is_sharded), stops, settings, is_sharded))
         answers, output = list[Answer](), self.output
 
         def part(numbers: range) -> list[Answer]:
             name = digest(key, numbers.start, "with cuts")
             if found := self.world.on_leader(lambda: find_cached(output, name)):
                 return found[1]["answers"]
-            written = self._answer_part(module(), numbers)
+            written = self._answer_part(sampler(), numbers)
             self.world.on_leader(lambda: cached(output, name, lambda _: {"answers": written}))
             return written
 
@@ -99,7 +99,7 @@ class Generation:
             for start in range(0, len(self.questions.asked), _ROWS_PER_PART):
                 answers += part(range(len(self.questions.asked))[start : start + _ROWS_PER_PART])
         finally:
-            module.cache_clear()
+            sampler.cache_clear()
             free_memory()
         return answers
 

@@ -10,7 +10,7 @@ from trainmaster.api.base import Json, Record
 from trainmaster.api.report import Change
 
 # The whole range of each score that a single row can only be right or wrong in, or nearly so.
-_SPANS = dict.fromkeys(("exactMatch", "f1", "rougeL", "toolCall", "undueCalls", "validJson"), 100.0)
+_SPANS = dict.fromkeys(("exactMatch", "f1", "rougeL", "toolCall", "undueCalls", "validJson", "math", "choice"), 100.0)
 _SPANS |= dict.fromkeys(("accuracy", "macroF1", "rewardAccuracy"), 1.0)
 _ROUNDING = 1e-5  # of a score. Packing and the number of ranks move it this much, with the same weights
 
@@ -53,6 +53,8 @@ def change(name: str, before: Measurement, after: Measurement) -> Change | None:
         return Change(rows=rows)
     # A few rows that all turn right have no spread, but prove little. So half a row counts as having turned wrong.
     span = _SPANS.get(name, 0.0)
+    if name == "reward" or "/" in name:  # a user's score has no known range but that of its values
+        span = float(np.ptp([*before.values[name], *after.values[name]]))
     variance = differences.var(ddof=1) / len(differences) + span**2 / 2 / (rows * (rows - 1))
     middle, reach = after.scores[name] - before.scores[name], _t_quantile(count - 1) * math.sqrt(variance)
     reach, most = max(reach, _ROUNDING * abs(after.scores[name])), span or math.inf

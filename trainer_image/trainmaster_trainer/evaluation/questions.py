@@ -8,9 +8,9 @@ import numpy as np
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.recipe import Generate
-from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
+from trainmaster_trainer.data.chats.tokenizer import answer_stops
 from trainmaster_trainer.data.examples import IGNORED, REJECTED, Dataset, Example, Group
-from trainmaster_trainer.evaluation.answer_scores import tool_calls, without_reasoning
+from trainmaster_trainer.functions.metrics import problem_with_reference, tool_calls, without_reasoning
 from trainmaster_trainer.models.description import ModelDescription, position_limit
 
 _LEAST_NEW_TOKENS = 128
@@ -41,15 +41,15 @@ def _answers(group: Group, model: ModelDescription, stops: list[int]) -> Iterato
                 yield example, answer
 
 
-def questions_of(dataset: Dataset, model: ModelDescription, settings: Generate) -> Questions:
+def questions_of(dataset: Dataset, model: ModelDescription, settings: Generate, trained_tokens: int) -> Questions:
     """Each row's last answer, or for toolCall all. A prompt is exactly the tokens that training has before it."""
-    stops = list(dict.fromkeys([*model.stop_tokens, *ChatTokenizer(model).stop_tokens()]))
+    stops = answer_stops(model)
     turns = slice(None) if "toolCall" in settings.metrics else slice(-1, None)
     rows = [
         own for index in range(len(dataset)) if (own := list(_answers(dataset.group(index, 0), model, stops))[turns])
     ]
     longest = max((len(answer) for own in rows for _, answer in own), default=0)
-    most, found = settings.max_new_tokens or max(_LEAST_NEW_TOKENS, longest * 3 // 2), []
+    most, found = settings.max_new_tokens or trained_tokens or max(_LEAST_NEW_TOKENS, longest * 3 // 2), []
     for row, (example, answer) in ((row, each) for row, own in enumerate(rows) for each in own):
         prompt, tokens = example.tokens[: answer[0] + 1].tolist(), example.targets[answer].tolist()
         text = model.tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens).strip()
@@ -66,8 +66,10 @@ def check_questions(questions: Questions, settings: Generate) -> None:
     ):
         problem = "none of the held-out rows has a call. Hold more out, or take toolCall out of its metrics"
     else:
-        return
-    raise Failure(Reason.BAD_DATA, f"spec.evaluation.generate: {problem}.")
+        found = (problem_with_reference(name, each.right) for name in settings.metrics for each in questions.asked)
+        problem = next(filter(None, found), "").rstrip(".")
+    if problem:
+        raise Failure(Reason.BAD_DATA, f"spec.evaluation.generate: {problem}.")
 
 
 def batches_of(questions: list[Question], numbers: range, most_rows: int, most_tokens: int) -> list[list[int]]:

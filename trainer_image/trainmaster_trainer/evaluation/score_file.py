@@ -9,6 +9,8 @@ from trainmaster_trainer.output.scores import KINDS, WHEN, direction, find_score
 from trainmaster_trainer.storage.markers import write_versioned
 from trainmaster_trainer.storage.paths import StoragePath
 
+_MOST_IN_STATUS = 16
+
 
 def verdict(change: Json, names: list[str]) -> str:
     """By the first of the scores that were asked for, unless another of its kind surely went the other way."""
@@ -18,10 +20,14 @@ def verdict(change: Json, names: list[str]) -> str:
 
 
 def as_status(content: Json) -> Scores | None:
-    before, after = ({name: float(f"{value:.5g}") for name, value in content[when].items()} for when in WHEN)
+    shown = headlines(content["before"], content["after"])[:_MOST_IN_STATUS]
+    before, after = (
+        {name: float(f"{value:.5g}") for name, value in content[when].items() if name in shown} for when in WHEN
+    )
     change = {
         name: {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in each.items()}
         for name, each in content.get("change", {}).items()
+        if name in shown
     }
 
     def described(name: str) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -12,7 +13,7 @@ import xxhash
 from trainmaster.api.objectives import Preference
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.corpus import Corpus
-from trainmaster_trainer.data.examples import IGNORED, Dataset, Example, Group, GroupSize, SampleRef
+from trainmaster_trainer.data.examples import IGNORED, Dataset, Example, Group, GroupSize, SampleRef, draws_of
 from trainmaster_trainer.engines.base import Engine
 from trainmaster_trainer.evaluation.intervals import Measurement, jackknife
 from trainmaster_trainer.models.description import ModelDescription
@@ -35,19 +36,15 @@ def _sums(engine: Engine, draws: Sequence[SampleRef], batch_size: int, give_up: 
     return sums
 
 
-def _draws(dataset: Dataset) -> list[SampleRef]:
-    return [SampleRef(dataset, index) for index in range(len(dataset))]
-
-
-def evaluate(engine: Engine, dataset: Dataset, batch_size: int, give_up: GiveUp) -> dict[str, float] | None:
+def _evaluate(engine: Engine, dataset: Dataset, batch_size: int, give_up: GiveUp) -> dict[str, float] | None:
     """None if it gave up."""
-    if (sums := _sums(engine, draws := _draws(dataset), batch_size, give_up)) is None:
+    if (sums := _sums(engine, draws := draws_of(dataset), batch_size, give_up)) is None:
         return None
     return engine.objective.metrics(sums.tolist(), engine.objective.total_counts(draw.size() for draw in draws))
 
 
 def _parts(dataset: Dataset) -> list[list[SampleRef]]:
-    draws, count = _draws(dataset), min(len(dataset), _MOST_PARTS)
+    draws, count = draws_of(dataset), min(len(dataset), _MOST_PARTS)
     return [
         draws[start:end] for start, end in itertools.pairwise(len(draws) * each // count for each in range(count + 1))
     ]
@@ -86,8 +83,24 @@ class _WithoutVirtualTokens:
         return (Example.next_token(tokens[tokens < self.vocabulary], trained[tokens < self.vocabulary]),)
 
 
+class Validation(Protocol):
+    """Each gives None if it gave up. `rows`: others than the validation rows."""
+
+    @property
+    def corpus(self) -> Corpus: ...
+
+    def metrics(self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None) -> dict[str, float] | None:
+        """With `loss` among them, in the quickest way."""
+
+    def in_parts(self, engine: Engine, give_up: GiveUp) -> tuple[dict[str, float], Measurement] | None:
+        """The same, and what an interval needs."""
+
+    def baseline(self, engine: Engine, give_up: GiveUp) -> Measurement | None:
+        """What a user would have without this job."""
+
+
 @dataclass(frozen=True)
-class Validation:
+class LossValidation:
     spec: Spec
     model: ModelDescription
     corpus: Corpus
@@ -97,7 +110,7 @@ class Validation:
     def rows_key(self) -> str:
         """Of all that decides what the scores mean. A label's do not depend on how its text is tokenized."""
         spec, tokens = self.spec, xxhash.xxh3_64()
-        for example in (each for draw in _draws(self._rows) if not spec.kind.classifies for each in draw.group()):
+        for example in (each for draw in draws_of(self._rows) if not spec.kind.classifies for each in draw.group()):
             tokens.update(example.tokens.tobytes() + example.targets.tobytes())
         objective = spec.distillation or (spec.preference or Preference() if spec.kind.examples_per_row > 1 else None)
         against = (
@@ -111,14 +124,12 @@ class Validation:
         assert self.corpus.validation
         return self.corpus.validation
 
-    def metrics(self, engine: Engine, give_up: GiveUp) -> dict[str, float] | None:
-        """In the fewest micro-batches."""
-        return evaluate(engine, self._rows, self.corpus.batch_size, give_up)
+    def metrics(self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None) -> dict[str, float] | None:
+        return _evaluate(engine, rows or self._rows, self.corpus.batch_size, give_up)
 
     def in_parts(
         self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None
     ) -> tuple[dict[str, float], Measurement] | None:
-        """The same, and what an interval needs."""
         parts, sums, objective = _parts(rows or self._rows), [], engine.objective
         for part in parts:
             if (own := _sums(engine, part, self.corpus.batch_size, give_up)) is None:
@@ -130,7 +141,7 @@ class Validation:
         )
 
     def baseline(self, engine: Engine, give_up: GiveUp) -> Measurement | None:
-        """What a user would have without this job. Random weights that it adds would be too easy to beat."""
+        """Random weights that the job adds would be too easy to beat."""
         spec, model = self.spec, self.model
         if model.classifies and not model.has_adapters_head and (model.has_new_head or not spec.model.pretrained):
             return self._of_guessing()

@@ -209,4 +209,4 @@ def _sequence_length(spec: Spec, config: Any) -> int:
             f"spec.training.sequenceLength: the model has {limit} positions, not {stated}. "
             "Lower it, or raise the model's limit in model.config.",
         )
-    return stated or min(DEFAULT_SEQUENCE_LENGTH, limit)
+    return stated or min(DEFAULT_SEQUENCE_LENGTH + spec.new_tokens, limit)

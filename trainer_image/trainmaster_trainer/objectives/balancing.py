@@ -55,6 +55,7 @@ class Balanced(Objective):
 
     def __post_init__(self) -> None:
         self.width = self.inner.width + 1 + self.layers * self.experts
+        self.temperature, self.needs_initial_weights = self.inner.temperature, self.inner.needs_initial_weights
 
     def counts(self, group: GroupSize) -> Counts:
         return self.inner.counts(group) | {"routedTokens": sum(size.tokens for size in group)}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -11,6 +11,7 @@ from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
 
 Counts = dict[str, int]  # denominators, such as the step's number of target tokens
 Factors = dict[str, float]  # for each denominator, what to multiply a sum by
+PerTarget = Callable[[torch.Tensor, slice], torch.Tensor]  # from values of a slice of the targets to their loss
 
 
 class ModelOutputs(Protocol):
@@ -20,9 +21,12 @@ class ModelOutputs(Protocol):
         """Summed over the targets. `factor` is applied before the gradient is rounded to the model's format."""
 
     def log_probs(self) -> torch.Tensor:
-        """Of each target, example by example."""
+        """Of each target, example by example, at the objective's temperature."""
 
-    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
+        """As below, with the log-probabilities."""
+
+    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
         """`loss_of` gets the logits of each slice of the targets, whose gradient is then taken at once."""
 
     def logits(self, rows: slice) -> torch.Tensor:
@@ -43,6 +47,9 @@ class Batch(Protocol):
 
     @property
     def labels(self) -> torch.Tensor: ...
+
+    @property
+    def per_target(self) -> Mapping[str, torch.Tensor]: ...
 
 
 class FrozenModel(Protocol):
@@ -71,6 +78,8 @@ class Objective(ABC):
     """A loss is a sum over examples divided by counts of the whole step, so no batching can change it."""
 
     width = 1  # of the sums that `loss` returns
+    temperature = 1.0
+    needs_initial_weights = False  # kept beside those that are trained, as a reference
 
     def prepare(self, setup: Setup) -> None:  # noqa: B027 (most need nothing)
         """Called once in each launch, on all ranks."""

@@ -24,6 +24,13 @@ from trainmaster_trainer.storage.unpickling import has_plain_metadata
 _FILES = rf"__\d+_\d+\.distcp|\.metadata(\.tmp|\.bck)?|common\.pt|metadata\.json|{MARKER_FILES}"
 
 
+class RewardHistory(Record):
+    first: float  # the mean reward of the first step
+    has_had_signal: bool = False
+    idle_steps: int = 0  # the last ones, in which no answers to one prompt differed in reward
+    idle_sum: float = 0.0  # of their mean rewards
+
+
 class TrainerState(Record):
     """All that the loop must remember. The examples and the dropout of a step follow from its number."""
 
@@ -37,6 +44,7 @@ class TrainerState(Record):
     lowest_loss: float | None = None  # this and the count below are for early stopping
     validations_since_lowest: int = 0
     owes_validation: bool = False  # it was stopped in the middle of one
+    rewards: RewardHistory | None = None
     job: str = ""  # the UID of the TrainingJob that trained_seconds belongs to
     trained_seconds: float = 0.0
     saved_at: datetime | None = None
@@ -49,7 +57,7 @@ class TrainerState(Record):
         """With few enough digits for a column of `kubectl get`."""
         losses = {name: getattr(self, name) for name in ("loss", "validation_loss", "test_loss")}
         rounded: Json = {name: float(f"{loss:.5g}") for name, loss in losses.items() if loss is not None}
-        rounded["metrics"] = {name: float(f"{value:.5g}") for name, value in self.metrics.items()} or None
+        rounded["metrics"] = {name: float(f"{value:.5g}") for name, value in list(self.metrics.items())[:32]} or None
         return Progress(step=self.step, max_steps=max_steps, trained_seconds=round(self.trained_seconds, 2), **rounded)
 
 

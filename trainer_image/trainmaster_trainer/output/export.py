@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -23,17 +24,21 @@ def write_model(
     dtype: torch.dtype,
     world: World,
     tag: str = "",
+    on_each_node: bool = False,
 ) -> None:
     """Every rank takes part in gathering each tensor. Rank 0 writes, and holds one file's worth at most.
 
     `tag` sets the shards' names apart from those of the model that this one replaces.
     """
     files: dict[str, str] = {}
+    on_writers, is_writer = (
+        (world.on_each_node, not world.local_rank) if on_each_node else (world.on_leader, world.is_leader)
+    )
     total_bytes, exact = 0, model.skeleton()._keep_in_fp32_modules_strict or ()
-    for number, (shard, size, is_last) in enumerate(_shards(weights, dtype, exact, keep=world.is_leader), start=1):
+    for number, (shard, size, is_last) in enumerate(_shards(weights, dtype, exact, keep=is_writer), start=1):
         name = "model.safetensors" if is_last and number == 1 else f"model-{number:05d}{tag}.safetensors"
         # The others wait here, where waiting has no time limit, and not in the next gather.
-        world.on_leader(partial(_write_shard, shard, folder, name))
+        on_writers(partial(_write_shard, shard, folder, name))
         files |= dict.fromkeys(shard, name)
         total_bytes += size
 
@@ -42,10 +47,14 @@ def write_model(
         if "model.safetensors" not in files.values():
             index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
             (local / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        write_config(local, model, dtype)
-        write_text_settings(local, model)
+        write_description(local, model, dtype)
 
-    world.on_leader(describe)
+    on_writers(describe)
+
+
+def write_description(folder: Path, model: ModelDescription, dtype: torch.dtype) -> None:
+    write_config(folder, model, dtype)
+    write_text_settings(folder, model)
 
 
 def write_adapter(folder: StoragePath, name: str, adapter: Adapter, trained: Tensors, model: ModelDescription) -> None:

@@ -92,5 +92,6 @@ class Results:
             record.progress, record.warnings = progress.to_json(), self.reporter.report.warnings or []
         self.world.on_leader(self.recorder.write)
         self.reporter.report.model = folder.location
-        early = f"Stopped early, after step {state.step}. " if progress and state.step < progress.max_steps else ""
+        why = ": the rewards have risen, and no longer differ" if state.rewards and state.rewards.idle_steps else ""
+        early = f"Stopped early, after step {state.step}{why}. " if progress and state.step < progress.max_steps else ""
         return Outcome.of(Reason.COMPLETED, f"{early}The {folder.name} is in {folder.location}.")

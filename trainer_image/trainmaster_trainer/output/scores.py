@@ -11,7 +11,8 @@ from trainmaster_trainer.storage.signed import beside
 WHEN = ("before", "after")
 # The first of these kinds that a run has decides its verdict.
 KINDS = (
-    ("f1", "exactMatch", "rougeL", "toolCall", "undueCalls", "validJson"),
+    ("f1", "exactMatch", "rougeL", "toolCall", "math", "choice", "undueCalls", "validJson"),
+    ("reward",),
     ("accuracy", "macroF1"),
     ("rewardAccuracy",),
     ("loss",),

@@ -3,18 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-from trainmaster_trainer.evaluation.validation import Validation
 from trainmaster_trainer.output.checkpoints import TrainerState
-from trainmaster_trainer.output.compiled import CompileCache
 from trainmaster_trainer.output.metrics import MetricsLog, rewind_log
 from trainmaster_trainer.output.profiles import Profiler
 from trainmaster_trainer.output.saving import Saver
 from trainmaster_trainer.run.models import build_engine
+from trainmaster_trainer.run.parts import batches_and_validation, callbacks_of
 from trainmaster_trainer.run.planning import require_variables
 from trainmaster_trainer.run.resume import Fresh, Resume
 from trainmaster_trainer.run.starting import rewind_to
 from trainmaster_trainer.run.state import Run
-from trainmaster_trainer.training.callbacks import Callback, CollectGarbage, KeepCompiledCode, LogLaunch, Profiling
 from trainmaster_trainer.training.progress import ProgressLog
 from trainmaster_trainer.training.save_policy import SavePolicy
 from trainmaster_trainer.training.trainer import Trainer
@@ -33,23 +31,20 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
     if not saved:
         run.evaluation.before_training()
 
-    callbacks: list[Callback] = [Profiling(profiler), LogLaunch(run.launch_log, world), CollectGarbage()]
-    if plan.compiled:
-        (cache := CompileCache(output, world)).restore()
-        callbacks.append(KeepCompiledCode(cache))
+    callbacks = callbacks_of(run, profiler)
     engine = build_engine(run, corpus, saved.folder if saved else None)
     if saved:
         reporter.say(f"Resuming after step {state.step}, from {saved.folder.location}")
     rewind = partial(rewind_log, output, state.step, exported, reporter.warn)
     log = MetricsLog(output, run.trackers, rewind) if world.is_leader else None
     saver = Saver(results.checkpoints, recorder, engine, spec.checkpoints.background, world, reporter)
+    batches, validation = batches_and_validation(run, corpus, engine)
     return Trainer(
         engine=engine,
         corpus=corpus,
+        batches=batches,
         checkpointer=SavePolicy(spec, plan, corpus, results.checkpoints, saver),
-        validator=Validator(
-            Validation(spec, job.model, corpus, job.identity.contents), run.evaluation, engine, reporter
-        ),
+        validator=Validator(validation, run.evaluation, engine, reporter),
         results=results,
         progress=ProgressLog.of(log, spec, job.model.shape, corpus.max_steps, world, reporter),
         stop=run.stop,

@@ -10,6 +10,7 @@ from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.record import markers_of
 from trainmaster_trainer.output.replacing import recover_renames
+from trainmaster_trainer.rl.rewards import try_functions
 from trainmaster_trainer.run.corpus import load_corpus
 from trainmaster_trainer.run.resolve import ResolvedJob
 from trainmaster_trainer.run.resume import edit_conflict
@@ -34,9 +35,13 @@ def load_data(job: ResolvedJob, output: OutputFolder, world: World, reporter: Re
     has_frozen_head = job.spec.lora and job.spec.model.pretrained and not getattr(job.adapter, "trains_head", True)
     if (files := job.identity.model) and has_frozen_head and "chat" in corpus.formats and not job.earlier:
         world.on_leader(lambda: check_stop_token(model, files))
+    if (grpo := job.spec.grpo) and not job.earlier:
+        world.on_leader(
+            lambda: try_functions(grpo, job.identity.functions, corpus.train.draw(0).group()[0], corpus.columns)
+        )
     questions, settings = None, job.spec.evaluation.generate
     if settings and corpus.to_answer:
-        questions = questions_of(corpus.to_answer, model, settings)
+        questions = questions_of(corpus.to_answer, model, settings, job.spec.new_tokens)
         if not job.is_earlier_run:
             check_questions(questions, settings)
     reporter.report.data = corpus.counts

@@ -8,6 +8,7 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
+from trainmaster_trainer.functions.source import FunctionSource
 from trainmaster_trainer.models.description import ModelDescription, describe_model
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.reference import describe_reference
@@ -29,6 +30,7 @@ class Identity:
     reference: ModelFiles | None  # a teacher, or a stated reference
     chat_template: str | None  # if the spec gives its location
     earlier_adapter: ModelFiles | None
+    functions: list[FunctionSource]
     digests: Digests
     is_earlier_run: bool  # an earlier release began it, so it keeps the defaults of that
 
@@ -81,6 +83,11 @@ class Identity:
             spec.data.overlong or ("truncate" if self.is_earlier_run else None),  # the default then, for every task
             spec.data.format_options,
             spec.data.special_tokens,
+            *(
+                [spec.grpo.reward_names, spec.evaluation.generate and spec.evaluation.generate.metrics]
+                if spec.grpo
+                else ()
+            ),
             *(spec.model.add_tokens or ()),
             *(spec.data.labels or ()),
             *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),

@@ -6,6 +6,7 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.presets import PRESETS, model_location
 from trainmaster_trainer.adapters.prompts import table
 from trainmaster_trainer.data.sources import TokenSource
+from trainmaster_trainer.functions.source import FunctionSource
 from trainmaster_trainer.models.chat_template import read_chat_template
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.run.identity import Identity
@@ -60,6 +61,19 @@ def find_identity(
     adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
     if adapter:
         contents["lora.from"] = adapter.identity(digests)
+    functions = [FunctionSource.find(field, location, volumes) for field, location in spec.functions.items()]
+    contents |= {f"the source of {each.field.removeprefix('spec.')}": each.digest for each in functions}
     return Identity(
-        model, tokenizer, inputs, pins, contents, earlier, reference, template, adapter, digests, is_earlier_run
+        model,
+        tokenizer,
+        inputs,
+        pins,
+        contents,
+        earlier,
+        reference,
+        template,
+        adapter,
+        functions,
+        digests,
+        is_earlier_run,
     )

@@ -11,8 +11,10 @@ from trainmaster_trainer.engines.fsdp2.frozen import ShardedFrozenModel
 from trainmaster_trainer.models.anatomy import towers
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.reference import as_classifying
 from trainmaster_trainer.models.weights import InitialWeights
 from trainmaster_trainer.objectives.balancing import with_routing
+from trainmaster_trainer.objectives.base import Objective
 from trainmaster_trainer.run.objective_setup import ObjectiveSetup
 from trainmaster_trainer.run.state import Run
 from trainmaster_trainer.run.tasks import TASKS
@@ -25,6 +27,17 @@ def _initial_weights(run: Run, model: ModelDescription, source: ModelFiles | Non
     files = run.world.on_each_node(source.fetch_weights) if source else []
     run.reporter.enter("LoadingModel")
     return InitialWeights(model, files, run.job.spec.training.seed, run.world.device)
+
+
+def load_reward_model(run: Run, objective: Objective) -> ShardedFrozenModel:
+    job, plan = run.job, run.results.plan
+    assert job.reference
+    weights = _initial_weights(run, job.reference, job.identity.reference)
+    plan = plan.model_copy(update={"share_prefixes": plan.share_prefixes and not job.reference.is_encoder})
+    spec = as_classifying(job.spec)
+    return ShardedFrozenModel(
+        EngineInputs(spec, plan, job.reference, run.world, objective, None, weights, None, run.reporter.warn)
+    )
 
 
 def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> Engine:
@@ -50,6 +63,7 @@ def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> En
     gc.collect()  # a frozen model that the objective has not kept goes before this one comes
     torch.cuda.empty_cache()
     is_all_saved = not (job.adapter or (run.earlier and run.earlier.needs_source) or towers(job.model.skeleton()))
+    is_all_saved &= not objective.needs_initial_weights
     weights = None if checkpoint and is_all_saved else _initial_weights(run, job.model, source)
     for remark in weights.remarks() if weights else ():
         (reporter.warn if job.model.writes_text else reporter.say)(remark)  # another task's head is no surprise

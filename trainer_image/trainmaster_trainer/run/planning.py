@@ -47,7 +47,7 @@ def first_plan(
 ) -> tuple[Planner, Plan]:
     """`engine`: the one whose checkpoints exist. The planner that is returned keeps to the plan's."""
     training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
-    teacher = reference.shape if reference and spec.distillation else None
+    teacher = reference.shape if reference and spec.resident_model else None
     planner = Planner(
         spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world), teacher=teacher
     )
@@ -62,7 +62,7 @@ def with_data_lengths(planner: Planner, corpus: Corpus) -> Planner:
     if planner.spec.kind.reads_documents:
         return planner
     lengths = [size.tokens for position in range(_EXAMPLES_SAMPLED) for size in corpus.train.draw(position).size()]
-    return replace(planner, typical_length=max(1, sum(lengths) // len(lengths)))
+    return replace(planner, typical_length=max(1, sum(lengths) // len(lengths) + planner.spec.new_tokens // 2))
 
 
 def final_plan(planner: Planner, steps_down: int, compile_failure: str | None) -> tuple[Plan, list[str]]:

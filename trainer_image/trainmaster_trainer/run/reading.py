@@ -55,7 +55,9 @@ def fit_model(spec: Spec, task: Task, model: ModelDescription, loaded: Sequence[
     model = task.model_for(model, datasets_of(loaded, "train"), datasets_of(loaded, "validation"))
     tallies = [each.tally for each in loaded]
     if not (spec.training.sequence_length or spec.kind.reads_documents):
-        longest = math.ceil(max(each.longest for each in tallies) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        longest = (
+            math.ceil((max(each.longest for each in tallies) + spec.new_tokens) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+        )
         model = replace(model, sequence_length=min(longest, model.length_limit))
     if "chat" in task.formats:
         if not task.is_earlier_run:

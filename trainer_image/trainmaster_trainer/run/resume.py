@@ -64,6 +64,9 @@ def _what_shapes_weights(spec: Spec, steps: int, precision: str) -> Json:
         "training": {"precision": spec.training.precision or precision},
         "lora": {"dropout": spec.lora.dropout if spec.lora and spec.kind.has_dropout else 0.0},
         "distillation" if spec.distillation else "preference": objective.to_json(),
+        "grpo": spec.grpo.model_dump(by_alias=True, include={"temperature", "beta", "clip", "mask_truncated"})
+        if spec.grpo
+        else {},
     }
     return {key: value for key, value in flat_settings(settings).items() if key.count(".") == 1}
 

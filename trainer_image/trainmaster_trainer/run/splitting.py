@@ -69,6 +69,7 @@ def assemble_corpus(
         warnings=warnings_of(loaded, splits),
         to_answer=_sample(validation, generate.max_examples) if generate else None,
         reading=version,
+        columns=list(dict.fromkeys(name for each in loaded for name in each.tally.used_columns)),
         held_out_key=digest(sources, draw, len(validation or ()), spec.evaluation.max_examples),
     )
 

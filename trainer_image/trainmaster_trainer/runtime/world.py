@@ -66,10 +66,10 @@ class World:
     def claim_device(self, resources: Resources) -> torch.device:
         if not resources.gpu:
             return torch.device("cpu")
-        if (found := torch.cuda.device_count()) < resources.gpu.per_node:
+        if (found := torch.cuda.device_count()) < resources.ranks_per_node:
             raise Failure(
                 Reason.INVALID_SPEC,
-                f"spec.resources.gpu: {resources.gpu.per_node} per node are asked for, but torch {torch.__version__} "
+                f"spec.resources.gpu: {resources.ranks_per_node} per node are asked for, but torch {torch.__version__} "
                 f"sees {found}. Check the driver and the image, or leave resources.gpu out to train on CPU.",
             )
         torch.cuda.set_device(self.local_rank)

@@ -1,1 +1,1 @@
-"""Writes answers with a model, for evaluation and for `trainmaster generate`."""
+"""Writes answers with a model: for reinforcement learning, evaluation and `trainmaster generate`."""

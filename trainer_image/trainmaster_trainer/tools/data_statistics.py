@@ -32,6 +32,11 @@ def length_statistics(dataset: Dataset, is_shifted: bool) -> Json:
     }
 
 
+def prompt_statistics(dataset: Dataset) -> Json:
+    """Where the answers are yet to be written."""
+    return {key: value for key, value in length_statistics(dataset, False).items() if key == "lengths"}
+
+
 def sharing(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
     """Over a few shuffled steps, batched as the spec alone would plan them."""
     try:

@@ -6,7 +6,7 @@ from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.run.reading import datasets_of, warnings_of
-from trainmaster_trainer.tools.data_statistics import length_statistics, sharing
+from trainmaster_trainer.tools.data_statistics import length_statistics, prompt_statistics, sharing
 from trainmaster_trainer.tools.local_rows import rows_as_trained
 from trainmaster_trainer.tools.segments import show_example
 
@@ -31,6 +31,9 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
             "leftOut": {name: why for each in own for name, why in each.item.left_out.items()},
             "warnings": ineffective_fields(spec) + warnings_of(loaded, splits),
             "sequenceLength": model.sequence_length,
-            **length_statistics(train, model.writes_text),
-            **sharing(spec, model, train),
+            **(
+                prompt_statistics(train)
+                if spec.grpo
+                else length_statistics(train, model.writes_text) | sharing(spec, model, train)
+            ),
         }

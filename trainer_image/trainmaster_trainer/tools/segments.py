@@ -15,6 +15,11 @@ def show_example(example: Example, spec: Spec, model: ModelDescription) -> Json:
     """A masked model predicts each token in its place, a causal one from the place before."""
     tokenizer, vocabulary = model.require_tokenizer(), model.text_config.vocab_size
     trained = example.targets != IGNORED
+    if spec.grpo:  # the model will write what is trained on
+        prompt = tokenizer.decode(example.tokens, clean_up_tokenization_spaces=False)
+        shown = {"text": prompt, "trained": "", "tokens": len(example.tokens)}
+        right = {"reference": example.answers[0]} if example.answers else {}
+        return shown | right | {"segments": [{"text": prompt, "trained": False}]}
     if not model.writes_text:
         tokens = np.where(trained, example.targets, example.tokens)
     else:

@@ -3,11 +3,13 @@
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.output.checkpoints import TrainerState
+from trainmaster_trainer.rl.signal import has_converged
 
 
-def validation_is_due(step: int, spec: Spec, corpus: Corpus) -> bool:
-    every = spec.evaluation.every_steps
-    return step == corpus.max_steps or (step % every == 0 if every else corpus.ends_epoch(step))
+def validation_is_due(state: TrainerState, spec: Spec, corpus: Corpus) -> bool:
+    every, step = spec.evaluation.every_steps, state.step
+    is_last = step == corpus.max_steps or has_converged(state.rewards, spec)
+    return bool(corpus.validation) and (is_last or (step % every == 0 if every else corpus.ends_epoch(step)))
 
 
 def note_validation(state: TrainerState, loss: float, spec: Spec) -> None:
@@ -21,6 +23,8 @@ def note_validation(state: TrainerState, loss: float, spec: Spec) -> None:
 
 def is_finished(state: TrainerState, spec: Spec, corpus: Corpus) -> bool:
     stopping = spec.evaluation.early_stopping
-    return state.step >= corpus.max_steps or bool(
-        stopping and state.validations_since_lowest >= stopping.patience_evaluations
+    return (
+        state.step >= corpus.max_steps
+        or has_converged(state.rewards, spec)
+        or bool(stopping and state.validations_since_lowest >= stopping.patience_evaluations)
     )

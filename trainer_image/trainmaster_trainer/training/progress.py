@@ -30,7 +30,8 @@ class ProgressLog:
     def step(
         self, state: TrainerState, rank_batch: RankBatch, result: StepResult, rate: float, seconds: float, waited: float
     ) -> None:
-        self.throughput.note(rank_batch, seconds, waited)
+        metrics = _besides_loss(result.metrics) | rank_batch.metrics
+        self.throughput.note(rank_batch, seconds, waited - metrics.get("rolloutSeconds", 0))
         if self.file:
             line = {"step": state.step, "loss": result.loss, "learningRate": rate, "gradNorm": result.grad_norm}
             line |= {
@@ -38,14 +39,15 @@ class ProgressLog:
                 "computedTokens": rank_batch.computed.tokens,
                 "seconds": seconds,
             }
-            line |= _besides_loss(result.metrics)
+            line |= metrics
             self.file.write(line | ({"lossScale": result.loss_scale} if result.loss_scale else {}))
-        self._note(state, _besides_loss(result.metrics))
+        self._note(state, metrics)
         progress = self.reporter.report.progress
         assert progress
         mfu = f"  MFU {progress.mfu:.0%}" if progress.mfu else ""
+        shown = {name: metrics[name] for name in ("reward", "completionLength", "entropy") if name in metrics}
         self.reporter.say(
-            f"step {state.step}/{self.max_steps}  loss {result.loss:.4f}  "
+            f"step {state.step}/{self.max_steps}  {_listed({'loss': result.loss} | shown)}  "
             f"{progress.tokens_per_second:,} tokens/s{mfu}  ETA {progress.eta}"
         )
 

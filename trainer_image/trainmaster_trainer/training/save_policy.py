@@ -18,7 +18,7 @@ class SavePolicy:
     def __init__(self, spec: Spec, plan: Plan, corpus: Corpus, store: CheckpointStore, saver: Saver) -> None:
         self._settings, self._corpus, self._store, self.saver = spec.checkpoints, corpus, store, saver
         self._is_quick = (plan.trained_parameters or math.inf) < _QUICKLY_SAVED
-        self._saved_at = time.monotonic()
+        self._saved_at, self.saved_step = time.monotonic(), 0
 
     def interval_has_passed(self) -> bool:
         """By this rank's clock."""
@@ -43,4 +43,4 @@ class SavePolicy:
     def save(self, state: TrainerState) -> None:
         if self._settings.enabled:
             self.saver.start(state)
-        self._saved_at = time.monotonic()
+        self._saved_at, self.saved_step = time.monotonic(), state.step

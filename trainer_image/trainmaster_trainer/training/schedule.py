@@ -1,9 +1,10 @@
-"""The learning rate of each step."""
+"""The learning rate and the seed of each step."""
 
 import math
 from dataclasses import dataclass
 
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.runtime.seeds import derive_seed
 
 _DEFAULT_WARMUP_FRACTION = 0.05
 _MAX_DEFAULT_WARMUP = 2000
@@ -47,3 +48,8 @@ class Schedule:
         done = min(1.0, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
         left = (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else 1 - done
         return self.floor + (self.peak - self.floor) * left
+
+
+def step_seed(spec: Spec, step: int) -> int:
+    """For dropout."""
+    return derive_seed(spec.training.seed, "step", step)

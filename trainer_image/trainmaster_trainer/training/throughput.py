@@ -42,7 +42,7 @@ class Throughput:
             sum(column) / len(self._recent) for column in zip(*self._recent, strict=True)
         )
         progress.tokens_per_second = round(tokens / seconds)
-        progress.shared_tokens = round(1 - computed / tokens, 3)
+        progress.shared_tokens = round(1 - computed / tokens, 3) if tokens else None
         progress.step_seconds, progress.data_wait_seconds = round(seconds, 4), round(waited, 4)
         progress.eta = format_duration((progress.max_steps - progress.step) * seconds)
         progress.mfu = round(flops / seconds / self._peak_flops, 3) if flops and self._peak_flops else None

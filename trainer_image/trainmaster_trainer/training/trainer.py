@@ -3,25 +3,24 @@
 import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Outcome
-from trainmaster_trainer.data.batching import RankBatch
+from trainmaster_trainer.data.batching import NoBatch, RankBatch
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import Engine
 from trainmaster_trainer.output.best_weights import choose_weights
 from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.runtime import liveness
-from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.runtime.stopping import StopRequest
+from trainmaster_trainer.training.batches import BatchSource
 from trainmaster_trainer.training.callbacks import WARM_UP_STEPS, Callback
 from trainmaster_trainer.training.early_stopping import is_finished, note_validation, validation_is_due
 from trainmaster_trainer.training.progress import ProgressLog
 from trainmaster_trainer.training.save_policy import SavePolicy
-from trainmaster_trainer.training.schedule import Schedule
+from trainmaster_trainer.training.schedule import Schedule, step_seed
 from trainmaster_trainer.training.validating import Validator
 
 
@@ -29,6 +28,7 @@ from trainmaster_trainer.training.validating import Validator
 class Trainer:
     engine: Engine
     corpus: Corpus
+    batches: BatchSource
     checkpointer: SavePolicy
     validator: Validator
     results: Results
@@ -50,10 +50,12 @@ class Trainer:
         try:
             is_done = self._catch_up() and self._take_steps()
             self.checkpointer.saver.close()
+            return self.export() if is_done else self._stopped()
         except BaseException:
             self.checkpointer.saver.abandon()
             raise
-        return self.export() if is_done else self._stopped()
+        finally:
+            self.batches.close()
 
     def _catch_up(self) -> bool:
         """On the validation that is due before the next step. False if it was stopped."""
@@ -68,18 +70,17 @@ class Trainer:
 
     def _take_steps(self) -> bool:
         """False if it was stopped."""
-        state, saves, upcoming = self.state, self.checkpointer, None
-        loader = ThreadPoolExecutor(1, thread_name_prefix="data", initializer=self.world.use_own_device)
+        state, saves = self.state, self.checkpointer
         while not is_finished(state, self.spec, self.corpus):
             step = state.step + 1
             for callback in self.callbacks:
                 callback.before_step(step)
             with liveness.doing("stepping" if self._steps_taken >= WARM_UP_STEPS else "slow"):
                 started = time.perf_counter()
-                rank_batch = upcoming.result() if upcoming else self.batch_for(step)
-                upcoming = loader.submit(self.batch_for, step + 1) if step < self.corpus.max_steps else None
+                if not (rank_batch := self.batch_for(step)):
+                    return False
                 self.train_step(step, rank_batch, started)
-                state.owes_validation = bool(self.corpus.validation) and validation_is_due(step, self.spec, self.corpus)
+                state.owes_validation = validation_is_due(state, self.spec, self.corpus)
                 if state.owes_validation:
                     self.validate()
                 # A signal reaches one pod, and clocks and disks differ, so the ranks vote.
@@ -103,14 +104,24 @@ class Trainer:
                 callback.take_turn()
         return True
 
-    def batch_for(self, step: int) -> RankBatch:
-        return self.engine.batching.rank_batch(self.corpus.step_draws(step))
+    def batch_for(self, step: int) -> RankBatch | None:
+        """None if it was stopped. Without a batch, the steps so far are saved."""
+        try:
+            with self.reporter.timing("Redoing" if step <= self.reached_before else "Training"):
+                return self.batches.batch_for(step, self.state)
+        except NoBatch as cause:
+            if self._steps_taken and self.checkpointer.saved_step != self.state.step:
+                self._save()
+            self.checkpointer.saver.close()
+            if cause.failure:
+                raise cause.failure from None
+            return None
 
     def train_step(self, step: int, rank_batch: RankBatch, started: float) -> None:
         state, rate, waited = self.state, self._schedule.rate(step), time.perf_counter() - started
         activity = "Redoing" if step <= self.reached_before else "Training"
         with self.reporter.timing("Compiling" if self.results.plan.compiled and not self._steps_taken else activity):
-            result = self.engine.step(rank_batch, rate, derive_seed(self.spec.training.seed, "step", step))
+            result = self.engine.step(rank_batch, rate, step_seed(self.spec, step))
         self._require_finite(
             f"At step {step} the loss is {result.loss} and the gradient's norm", result.loss + result.grad_norm
         )

@@ -4,13 +4,17 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trainmaster_trainer.engines.base import Engine
 from trainmaster_trainer.evaluation.intervals import Measurement
 from trainmaster_trainer.evaluation.runner import EvaluationRunner
-from trainmaster_trainer.evaluation.validation import GiveUp, Validation, evaluate
+from trainmaster_trainer.evaluation.validation import GiveUp, Validation
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.channel import Reporter
+from trainmaster_trainer.runtime.stopping import Stopped
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -34,7 +38,8 @@ class Validator:
             if (baseline := self.validation.baseline(self.engine, give_up)) is None:
                 return False
         self.scores.note_baseline(baseline)
-        self.reporter.say(f"Before training  validation loss {baseline.scores.get('loss', math.nan):.4f}")
+        name = "reward" if "reward" in baseline.scores else "loss"
+        self.reporter.say(f"Before training  validation {name} {baseline.scores.get(name, math.nan):.4f}")
         return True
 
     def metrics(self, step: int, give_up: GiveUp) -> dict[str, float] | None:
@@ -45,11 +50,19 @@ class Validator:
         return metrics
 
     def measure_result(self, weights_step: int, is_last_step: bool) -> dict[str, float] | None:
-        """Returns the metrics of the test rows, if there are any."""
+        """Returns the metrics of the test rows, if there are any. Raises Stopped if answers were given up."""
         corpus, measured = self.validation.corpus, self._last if is_last_step else None
         if corpus.validation and not measured:
             with self._timed():
-                _, measured = self.validation.in_parts(self.engine, lambda: False) or (None, None)
+                _, measured = _unless_stopped(self.validation.in_parts(self.engine, lambda: False))
         if measured:
             self.scores.note_result(measured, weights_step)
-        return evaluate(self.engine, corpus.test, corpus.batch_size, lambda: False) if corpus.test else None
+        return (
+            _unless_stopped(self.validation.metrics(self.engine, lambda: False, corpus.test)) if corpus.test else None
+        )
+
+
+def _unless_stopped(found: T | None) -> T:
+    if found is None:
+        raise Stopped
+    return found

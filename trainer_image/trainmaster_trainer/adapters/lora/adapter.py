@@ -97,6 +97,16 @@ class LoraAdapter:
     def trains_head(self) -> bool:
         return bool(self._head_name and self._is_whole(self._head_name))
 
+    @property
+    def largest_rank(self) -> int:
+        return max([self._config.r, *(self._config.rank_pattern or {}).values()])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is nothing but pairs of matrices on linear layers, all scaled alike."""
+        config, targets = self._config, self._targets
+        return not (targets.whole or targets.experts or config.rank_pattern or config.alpha_pattern or config.use_dora)
+
     def attach(self, model: Any) -> None:
         experts, self._dtype = anatomy.expert_modules(model), next(model.parameters()).dtype
         # With a task, PEFT would wrap the head, and keep a frozen copy of it.

@@ -173,6 +173,11 @@ class ChatTokenizer:
         return found
 
 
+def answer_stops(model: ModelDescription) -> list[int]:
+    """Every token that ends an answer."""
+    return list(dict.fromkeys([*model.stop_tokens, *ChatTokenizer(model).stop_tokens()]))
+
+
 @contextlib.contextmanager
 def _named(row: Row) -> Iterator[None]:
     try:

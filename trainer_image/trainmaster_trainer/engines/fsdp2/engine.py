@@ -18,7 +18,7 @@ from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
-from trainmaster_trainer.engines.fsdp2.sharding import whole
+from trainmaster_trainer.engines.fsdp2.sharding import InitialCopy, whole
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
 from trainmaster_trainer.engines.stepping import SteppingEngine
@@ -45,6 +45,8 @@ class Fsdp2Engine(SteppingEngine):
         self.trainable = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
         self._optimizer = ShardedAdamW(self.trainable, inputs.spec.optimizer)
         self._host_copy = HostCopy(world.on_gpu)
+        self._dtype, self.version = inputs.dtype, 0
+        self._initial = InitialCopy(self.trainable, inputs.dtype) if inputs.objective.needs_initial_weights else None
         if inputs.checkpoint:
             self.load(inputs.checkpoint)
         self._speed_up(inputs)
@@ -103,6 +105,7 @@ class Fsdp2Engine(SteppingEngine):
     def apply_update(self, learning_rate: float, gradient_factor: float) -> None:
         self._optimizer.update(learning_rate, gradient_factor)
         self._optimizer.clear_gradients()
+        self.version += 1
 
     def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]:
         self._root.eval()
@@ -110,6 +113,25 @@ class Fsdp2Engine(SteppingEngine):
         self._sharded.reshard()
         dist.all_reduce(sums)
         return sums.tolist()
+
+    @torch.no_grad()
+    def initial_log_probs(self, rank_batch: RankBatch) -> list[torch.Tensor]:
+        assert self._initial
+        self._root.eval()
+        self.before_update()  # a save may still be copying the weights
+        with self._initial.swapped_in():
+            found = [self._sharded.log_probs(batch.to(self._world.device)) for batch in rank_batch.micro_batches]
+            self._sharded.reshard()
+        return found
+
+    @torch.no_grad()
+    def whole_tensors(self) -> dict[str, torch.Tensor]:
+        parameters = {
+            name: whole(value.to(self._dtype) if value.is_floating_point() else value).detach()
+            for name, value in self._model.named_parameters()
+            if not is_inside(name, self._sharded.towers)
+        }
+        return parameters | dict(self._model.named_buffers())
 
     def _stored_tensors(self) -> dict[str, torch.Tensor]:
         """Parameters and persistent buffers, with a tied tensor under its first name only."""
@@ -145,6 +167,7 @@ class Fsdp2Engine(SteppingEngine):
             }
         dcp.load(state, checkpoint_id=folder.url, process_group=self._world.control)
         self._scale.restore(state["loss_scale"].tolist())
+        self.version += 1
 
     @torch.no_grad()
     def adapter_weights(self) -> dict[str, torch.Tensor]:

@@ -19,7 +19,7 @@ class ShardedFrozenModel:
         """It is sharded over the ranks of each copy, whatever else the plan does to the model that is trained."""
         plain = {"tensor": 1, "data_parallel": inputs.world.size, "keep_gathered": False}
         # A teacher should be exact. A reference must round as the policy does, or its errors would count as rewards.
-        is_exact = inputs.plan.precision == "fp8-mixed" and inputs.spec.distillation
+        is_exact = inputs.plan.precision == "fp8-mixed" and not inputs.spec.preference
         precision = "bf16-mixed" if is_exact else inputs.plan.precision
         plan = inputs.plan.model_copy(update=plain | {"activation_checkpointing": "none", "precision": precision})
         self._sharded, self._device = ShardedModel(replace(inputs, plan=plan), frozen=True), inputs.world.device

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
@@ -74,8 +76,16 @@ class ShardedModel:
         blocks = find_blocks(self.module)
         self.blocks = Blocks(blocks, recomputation, compiled, dynamic, self.is_packed, self.root.routing)
         self.root.token_loss = ChunkedLoss(self.root.head.loss, compiled, dynamic)
-        self.root.token_log_probs = ChunkedLogProbs(self.root.head, compiled)
+        self.root.token_log_probs = ChunkedLogProbs(
+            replace(self.root.head, temperature=inputs.objective.temperature), compiled
+        )
         return obstacle
+
+    def log_probs(self, batch: Any) -> torch.Tensor:
+        found = self.root(batch, lambda outputs: outputs.log_probs())
+        if self.root.routing:
+            self.root.routing.found.clear()
+        return found
 
     def batching(self) -> Batching:
         plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length

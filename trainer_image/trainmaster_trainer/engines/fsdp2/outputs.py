@@ -14,6 +14,7 @@ from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, Varlen
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.models.families import family_of
+from trainmaster_trainer.objectives.base import PerTarget
 
 T = TypeVar("T")
 
@@ -81,7 +82,10 @@ class Outputs:
     def log_probs(self) -> torch.Tensor:
         return self.root.token_log_probs(self._head_inputs(), self.batch.targets)
 
-    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
+        return self.root.token_log_probs.summed(self._head_inputs(), self.batch.targets, loss_of)
+
+    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
         def chunk_loss(rows: slice, *tensors: torch.Tensor) -> torch.Tensor:
             return loss_of(self.root.head.logits(*tensors), rows)
 
@@ -115,9 +119,13 @@ class WholeLogits(Outputs):
         return F.cross_entropy(self.at_targets, self.batch.targets, reduction="sum") * factor
 
     def log_probs(self) -> torch.Tensor:
-        return -F.cross_entropy(self.at_targets, self.batch.targets, reduction="none")
+        logits = self.at_targets / self.root.token_log_probs.temperature
+        return -F.cross_entropy(logits, self.batch.targets, reduction="none")
 
-    def sum_over_logits(self, loss_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
+    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
+        return loss_of(self.log_probs(), slice(None))
+
+    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
         return loss_of(self.at_targets, slice(None))
 
     def logits(self, rows: slice = slice(None)) -> torch.Tensor:

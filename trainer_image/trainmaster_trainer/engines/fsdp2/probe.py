@@ -18,7 +18,7 @@ from trainmaster_trainer.models.anatomy import text_modules
 from trainmaster_trainer.runtime.world import World
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-_OF_A_MODEL = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)  # and not of a GPU
+OF_A_MODEL = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)  # and not of a GPU
 
 
 def rope_depends_on_length(config: Any, length: int) -> bool:
@@ -27,7 +27,7 @@ def rope_depends_on_length(config: Any, length: int) -> bool:
     return rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0)
 
 
-def _obstacle_to_packing(model: Any, length: int) -> str | None:
+def obstacle_to_packing(model: Any, length: int) -> str | None:
     config = model.config.get_text_config()
     if not (model._supports_attention_backend and model._supports_sdpa) or getattr(
         config, "attn_logit_softcapping", None
@@ -43,7 +43,7 @@ def _obstacle_to_packing(model: Any, length: int) -> str | None:
 
 
 @contextlib.contextmanager
-def _with_small_windows(model: Any, length: int) -> Iterator[None]:
+def with_small_windows(model: Any, length: int) -> Iterator[None]:
     """So that a few tokens reach past them. Some models apply a window only through a mask, which a pack lacks."""
     owners = (model.config.get_text_config(), *text_modules(model).values())
     found = [
@@ -51,9 +51,11 @@ def _with_small_windows(model: Any, length: int) -> Iterator[None]:
     ]
     for owner, _ in found:
         owner.sliding_window = 2
-    yield
-    for owner, size in found:
-        owner.sliding_window = size
+    try:
+        yield
+    finally:
+        for owner, size in found:
+            owner.sliding_window = size
 
 
 @torch.no_grad()
@@ -82,7 +84,7 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
     has_linear_head, root.use_own_head = root.use_own_head, root.classifies
     try:
         reference = logits()
-    except _OF_A_MODEL as error:
+    except OF_A_MODEL as error:
         raise refusal(f"cannot be run here ({type(error).__name__}: {str(error)[:300]}).") from error
     if not (root.classifies or root.family.is_encoder) and reference.isfinite().all():
         is_earlier = np.arange(len(last)) < (half := len(last) // 2)
@@ -92,9 +94,9 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
     if root.use_own_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):
         root.use_own_head = False
 
-    obstacle = _obstacle_to_packing(root.model, length) if want_packing else None
+    obstacle = obstacle_to_packing(root.model, length) if want_packing else None
     if want_packing and not obstacle:
-        with _with_small_windows(root.model, length):
+        with with_small_windows(root.model, length):
             packed = logits(first)
             if differ(logits(other), packed, rounding / 10):
                 obstacle = "one example would see another"

@@ -1,5 +1,7 @@
 """Shards a model from outside. Parameter names stay as they are."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -39,3 +41,27 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class InitialCopy:
+    """This rank's shards of the trained weights as they started. Under LoRA that is the adapter turned off.
+
+    They take the place of the trained ones for a forward pass, so a reference needs no second model.
+    """
+
+    @torch.no_grad()
+    def __init__(self, trained: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+        self._trained = list(trained.values())
+        self._initial = [local(each).to(dtype, copy=True) for each in self._trained]
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Between steps, when the gradients' memory is free to hold the trained ones."""
+        present = [local(each).clone() for each in self._trained]
+        self._fill(self._initial)
+        yield
+        self._fill(present)
+
+    def _fill(self, values: list[torch.Tensor]) -> None:
+        for parameter, value in zip(self._trained, values, strict=True):
+            local(parameter).copy_(value)

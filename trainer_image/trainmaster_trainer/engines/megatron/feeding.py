@@ -1,8 +1,8 @@
 """Reshapes micro-batches for Megatron, whose pipeline sends tensors of one shape throughout a step."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ class Feed:
     targets: torch.Tensor
     label_places: torch.Tensor
     labels: torch.Tensor
+    per_target: Mapping[str, torch.Tensor] = field(default_factory=dict)  # no loss that runs here has any
 
 
 @dataclass(frozen=True)

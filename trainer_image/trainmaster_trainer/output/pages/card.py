@@ -7,19 +7,19 @@ import shlex
 from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
 from trainmaster.planning.presets import PRESETS
+from trainmaster.planning.rollouts import VLLM_RANKS
 from trainmaster_trainer.data.formats import Style, prompt_of
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.output.pages.facts import RunFacts
 from trainmaster_trainer.output.pages.rendering import render
 
 _SHOWN = re.compile(
-    r"task|(lora|preference|distillation|optimizer)(\.|$)|training\.(globalBatchSize|seed)|model\.config\."
+    r"task|(lora|preference|distillation|grpo|optimizer)(\.|$)|training\.(globalBatchSize|seed)|model\.config\."
 )
 _BLANKS = Row({name: name.upper() for name in ("context", "question", "instruction", "prompt")}, "", Columns({}))
 _FRAMES = {
     each: prompt_of(_BLANKS, each, Style(reads_extras=False)) for each in ("squad", "alpaca", "prompt-completion")
 }
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
 
 
 def _on_hub(location: str | None) -> str | None:
@@ -29,7 +29,7 @@ def _on_hub(location: str | None) -> str | None:
 def _vllm_command(config: Json, base: str, commit: str | None, name: str) -> str | None:
     """For the adapter with this config, if it holds nothing but the adapters of linear layers."""
     needed = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
-    rank = next((each for each in _VLLM_RANKS if each >= needed), None)
+    rank = next((each for each in VLLM_RANKS if each >= needed), None)
     is_more = config.get("modules_to_save") or config.get("target_parameters")
     if not rank or config.get("task_type") != "CAUSAL_LM" or is_more:
         return None

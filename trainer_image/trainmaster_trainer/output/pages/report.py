@@ -1,5 +1,6 @@
 """report.html."""
 
+from trainmaster.api.base import Json
 from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Report
 from trainmaster_trainer.output.pages.charts import Chart
@@ -7,8 +8,13 @@ from trainmaster_trainer.output.pages.facts import RunFacts
 from trainmaster_trainer.output.pages.rendering import render
 from trainmaster_trainer.storage.signed import write_signed
 
-_MOST_SAMPLES, _MOST_CHARACTERS = 20, 2000
+_MOST_SAMPLES, _MOST_CHARACTERS, _MOST_STEPS = 20, 2000, 8
 _TITLES = {
+    "reward": "Reward",
+    "completionLength": "Tokens in an answer",
+    "entropy": "Entropy",
+    "groupsWithSignal": "Prompts whose answers differ in reward",
+    "kl": "KL divergence",
     "loss": "Loss",
     "rewardAccuracy": "Reward accuracy",
     "rewardMargin": "Reward margin",
@@ -37,9 +43,27 @@ def _shortened(sample: dict[str, str]) -> dict[str, str]:
     return sample | cut
 
 
+def _spread(lines: list[Json]) -> list[Json]:
+    """An even spread, with the first and the last."""
+    return [
+        lines[place]
+        for place in sorted({each * (len(lines) - 1) // (_MOST_STEPS - 1) for each in range(_MOST_STEPS)})
+        if lines
+    ]
+
+
 def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
     def chart(key: str) -> Chart | None:
         series = {"training": run.series(key), "validation": run.series(f"validation{key[0].upper()}{key[1:]}")}
+        if (
+            key == "reward"
+            and len(parts := [name for name in run.steps[-1] if name.startswith("rewards/")] if run.steps else []) > 1
+        ):
+            series |= {name.removeprefix("rewards/"): run.series(name) for name in parts}
+        if key == "kl" and not run.settings.get("grpo.beta"):
+            return None
+        if key == "loss" and "grpo.beta" in run.settings:  # its validation loss is only the reward's negative
+            del series["validation"]
         return Chart.of(_TITLES[key], dict(series), run.restarts)
 
     live, samples = report.to_json(), run.evaluation.get("samples", [])
@@ -52,6 +76,7 @@ def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
         charts=list(filter(None, map(chart, _TITLES))),
         samples=list(map(_shortened, samples[:_MOST_SAMPLES])),
         answered=len(samples),
+        rollouts=_spread([line for line in run.steps if line.get("samples")]),
         plan=run.record.get("plan") or live.get("plan", {}),
         data=live.get("data") or run.record.get("data", {}),
         warnings=list(dict.fromkeys([*run.record.get("warnings", ()), *live.get("warnings", ())])),

@@ -1,0 +1,30 @@
+"""A row as a user's function gets it: its prompt in TRL's form, and its other columns."""
+
+import json
+
+from trainmaster.api.base import Json
+from trainmaster_trainer.data.chats.conversations import Message
+from trainmaster_trainer.data.chats.marks import unmasked
+from trainmaster_trainer.data.rows import Row
+
+
+def _plain(message: Message) -> Json:
+    calls = [
+        {"type": "function", "function": {"name": each.name, "arguments": each.arguments}} for each in message.calls
+    ]
+    plain = {"role": message.role, "content": unmasked(message.inline or message.content)} | message.extra
+    return plain | ({"tool_calls": calls} if calls else {})
+
+
+def reference_of(message: Message) -> str:
+    """An assistant's turn, as the metrics read it."""
+    calls = (json.dumps({"name": each.name, "arguments": each.arguments}, default=str) for each in message.calls)
+    return "\n".join([unmasked(message.content), *calls]).strip()
+
+
+def record_of(row: Row, prompt: str | list[Message], has_function: bool) -> Json:
+    record = {"origin": row.origin, "prompt": prompt if isinstance(prompt, str) else list(map(_plain, prompt))}
+    if not has_function:
+        return record
+    row.columns.used.update(row.values)
+    return record | {"columns": {name: value for name, value in row.values.items() if name != "prompt"}}

@@ -1,0 +1,1 @@
+"""Scores answers: with our metrics, and with users' own functions in worker processes."""

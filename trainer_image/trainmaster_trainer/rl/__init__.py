@@ -1,0 +1,1 @@
+"""Reinforcement learning: batches made of the model's own answers and their rewards."""

@@ -1,0 +1,27 @@
+"""Which callbacks, batches and validation a job has."""
+
+from trainmaster_trainer.data.corpus import Corpus
+from trainmaster_trainer.engines.base import Engine
+from trainmaster_trainer.evaluation.validation import LossValidation, Validation
+from trainmaster_trainer.output.compiled import CompileCache
+from trainmaster_trainer.output.profiles import Profiler
+from trainmaster_trainer.run.reinforcement import build_reinforcement
+from trainmaster_trainer.run.state import Run
+from trainmaster_trainer.training.batches import BatchSource, CorpusBatches
+from trainmaster_trainer.training.callbacks import Callback, CollectGarbage, KeepCompiledCode, LogLaunch, Profiling
+
+
+def callbacks_of(run: Run, profiler: Profiler) -> list[Callback]:
+    callbacks: list[Callback] = [Profiling(profiler), LogLaunch(run.launch_log, run.world), CollectGarbage()]
+    if run.results.plan.compiled:
+        (cache := CompileCache(run.results.output, run.world)).restore()
+        callbacks.append(KeepCompiledCode(cache))
+    return callbacks
+
+
+def batches_and_validation(run: Run, corpus: Corpus, engine: Engine) -> tuple[BatchSource, Validation]:
+    job = run.job
+    if job.spec.grpo:
+        return build_reinforcement(run, corpus, engine)
+    validation = LossValidation(job.spec, job.model, corpus, job.identity.contents)
+    return CorpusBatches(corpus, engine.batching, run.world), validation
