@@ -34,7 +34,7 @@ def observe(folder, backend="inductor"):
 
     def note(event):
         counters, memory = torch._dynamo.utils.counters, torch.cuda.memory_stats()
-        line = {name: device_count(name) for name in ("syncs", "cudnn_plans", "pinned_bytes")} | {
+        line = {name: device_count(name) for name in ("syncs", "graph_launches", "cudnn_plans", "pinned_bytes")} | {
             "event": event,
             "graphs": counters["stats"]["unique_graphs"],
             "most_variants": max(variants.values(), default=0),

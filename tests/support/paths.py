@@ -18,3 +18,9 @@ def require_external(name):
     if not external(name).exists():
         pytest.skip(f"{external(name)} is absent; set TRAINMASTER_TEST_FILES to a folder that has {name}")
     return external(name)
+
+
+def path_with_vllm():
+    """A PATH on which `vllm` is the stand-in, or the program in the folder that TRAINMASTER_TEST_VLLM names."""
+    folder = os.environ.get("TRAINMASTER_TEST_VLLM") or ROOT / "tests/support/vllm"
+    return f"{folder}:{Path(sys.executable).parent}:/usr/bin:/bin"

@@ -97,3 +97,4 @@ EXPORT long null_syncs() { return null_gpu::counters.syncs; }
 EXPORT long null_launches() { return null_gpu::counters.launches; }
 EXPORT long null_cudnn_plans() { return null_gpu::counters.cudnn_plans; }
 EXPORT long null_pinned_bytes() { return null_gpu::counters.pinned_bytes; }
+EXPORT long null_graph_launches() { return null_gpu::counters.graph_launches; }

@@ -34,7 +34,7 @@ bool unpin(void* address);
 void abort_if_stale(const void* address, size_t bytes);
 
 struct Counters {
-  std::atomic<long> syncs, launches, cudnn_plans, pinned_bytes;
+  std::atomic<long> syncs, launches, graph_launches, cudnn_plans, pinned_bytes;
 };
 extern Counters counters;
 

@@ -11,6 +11,8 @@
 using namespace null_gpu;
 
 static thread_local cudaError_t last_error;
+static thread_local cudaStream_t capturing;  // the stream whose work this thread records in a graph
+static thread_local intptr_t capture_id;
 
 template <class T, class Value>
 static cudaError_t answer(T* place, Value value) {
@@ -118,6 +120,7 @@ EXPORT cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t byte
 // Streams and events
 
 EXPORT cudaError_t cudaDeviceSynchronize() {
+  if (capturing) return last_error = cudaErrorStreamCaptureUnsupported;
   counters.syncs++;
   return cudaSuccess;
 }
@@ -137,12 +140,35 @@ EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { retu
 EXPORT cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
   return answer(milliseconds, 50);
 }
-EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return answer(status, cudaStreamCaptureStatusNone);
+
+// Graphs
+
+EXPORT cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  if (!stream || capturing) return last_error = cudaErrorStreamCaptureUnsupported;
+  capture_id = next_id();
+  return answer(&capturing, stream);
 }
-EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
-                                            cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+EXPORT cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  capturing = nullptr;
+  return answer(graph, capture_id);
+}
+EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return answer(status, stream && stream == capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+}
+EXPORT cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                            unsigned long long* id, cudaGraph_t* graph, const cudaGraphNode_t**,
+                                            const cudaGraphEdgeData**, size_t*) {
+  if (id) *id = capture_id;
+  if (graph) answer(graph, capture_id);
   return cudaStreamIsCapturing(stream, status);
+}
+EXPORT cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t*, size_t* count) { return answer(count, 1); }
+EXPORT cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t, unsigned long long) {
+  return answer(ready, next_id());
+}
+EXPORT cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
+  counters.graph_launches++;
+  return cudaSuccess;
 }
 
 // Kernels

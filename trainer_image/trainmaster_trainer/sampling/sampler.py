@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from trainmaster_trainer.sampling.plain import plain_answers
 # A GPU is asked which answers have ended this seldom, and a new graph must be worth its capture.
 _TOKENS_BETWEEN_LOOKS, _WORTH_A_GRAPH = 16, 0.25
 _GROWTH_ON_GPU, _GROWTH_ON_CPU = 256, 16  # of the cache, in tokens
-_ANY_LENGTH = 1 << 30
+_ANY_LENGTH, _FEW_ROWS = 1 << 30, 128
 
 
 class Sampler:
@@ -39,10 +40,17 @@ class Sampler:
     def _on_our_cache(self) -> Iterator[None]:
         config = self._module.config
         before, config._attn_implementation = config._attn_implementation, CACHED_ATTENTION
+        layers = [
+            each for each in self._module.modules() if type(each) is torch.nn.Linear and "forward" not in vars(each)
+        ]
+        for layer in () if self._on_gpu else layers:
+            layer.forward = partial(_for_few_rows, layer)  # type: ignore[method-assign]
         try:
             yield
         finally:
             config._attn_implementation = before
+            for layer in layers:
+                vars(layer).pop("forward", None)
 
     @torch.no_grad()
     def _try_our_cache(self) -> str | None:
@@ -118,6 +126,14 @@ class Sampler:
         torch.cuda.current_stream().wait_stream(self._stream)
         self._graph = graph
         return graph.replay
+
+
+def _for_few_rows(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """On a CPU, this order of the factors takes a third less time than `F.linear`'s."""
+    if len(rows := hidden.reshape(-1, hidden.shape[-1])) > _FEW_ROWS:
+        return torch.nn.functional.linear(hidden, layer.weight, layer.bias)
+    output = torch.mm(layer.weight, rows.t()).t().contiguous().view(*hidden.shape[:-1], -1)
+    return output if layer.bias is None else output + layer.bias
 
 
 def _never_waits(step: Callable[[], None]) -> bool:

@@ -28,6 +28,13 @@ _ANSWER_TOLERANCE = 0.25  # in standard deviations of the logits. A token picked
 _MEMORY_TOLERANCE, _WORKSPACES = 0.1, 384 << 20  # cuBLAS and the compiler's tuning take the same for any model
 _SLOW = 1 / 3  # of the planner's tokens/s
 _NEW_TOKENS = 16
+_ENTROPY_TOLERANCE = 0.001
+_KEEPING_REWARD = """import json
+def reward(prompts, completion_ids, **_):
+    with open({!r}, "a") as notes:
+        notes.write(json.dumps([prompts[0], completion_ids]) + "\\n")
+    return [1, 0]
+"""
 _FEW_STEPS = {
     "training": {"maxSteps": 3},
     # With a smaller epsilon Adam would blow up the noise of the smallest gradients.
@@ -166,6 +173,37 @@ def greedy_answers(place: Workplace, inputs: Inputs, changes: Json) -> Finding:
         f"training, and {after:.2f} after.",
         {"tokenErrorBefore": before, "tokenErrorAfter": after, "tokenTolerance": _ANSWER_TOLERANCE},
     )
+
+
+def rollouts(place: Workplace, inputs: Inputs, changes: Json) -> Finding:
+    """The reward function keeps the answers. Their entropy shows the sampler's logits, and their gradient the rest."""
+    with _TORCH:
+        spec = merged(inputs.write(place.folder), changes)
+    notes, function = place.folder / "answers.jsonl", place.folder / "reward.py"
+    function.write_text(_KEEPING_REWARD.format(str(notes)))
+    settings = {"rewards": [{"function": f"{function}:reward"}], "generations": 2, "maxNewTokens": 40}
+    gain, epsilon = 1e4, 1e4  # as in `_first_step`
+    job = {
+        "task": "grpo",
+        "grpo": settings,
+        "training": {"maxSteps": 1},
+        "optimizer": {"learningRate": gain * epsilon, "epsilon": epsilon},
+    }
+    run = place.train(merged(spec, job))
+    kept = [json.loads(line) for line in notes.read_text().splitlines()][1:]  # the first call was a trial
+    with _TORCH:
+        model = reference.starting_model(spec)
+        entropy = reference.policy_backward(
+            model, [([WORDS.index(word) for word in prompt.split()], own) for prompt, own in kept]
+        )
+    start = {name: each.detach() for name, each in reference.trained(model).items()}
+    found = {name: -change / gain for name, change in _moved(run, start).items()}
+    expected = {name: each.grad for name, each in reference.trained(model).items() if each.grad is not None}
+    error = abs(run.record["progress"]["metrics"]["entropy"] / entropy - 1)
+    sampled = Finding(
+        error <= _ENTROPY_TOLERANCE, f"The answers' entropy differs by {error:.2%}.", {"lossError": error}
+    )
+    return sampled & _tensors("The gradients differ", found, expected, _GRADIENT_TOLERANCE)
 
 
 def _estimated_speed(spec: Json, plan: Json) -> float | None:

@@ -96,3 +96,14 @@ def train(model: Any, spec: Json, rows: list[Row]) -> float:
         losses.append(backward(model, spec, rows))
         optimizer.step()
     return losses[0]
+
+
+def policy_backward(model: Any, rows: list[tuple[list[int], list[list[int]]]]) -> float:
+    """For prompts with two answers each, of which the first is the better. Returns their tokens' mean entropy."""
+    count, entropy = sum(len(answer) for _, answers in rows for answer in answers), 0.0
+    for prompt, answers in rows:
+        for advantage, answer in zip((0.5**0.5, -(0.5**0.5)), answers, strict=True):
+            choices = torch.distributions.Categorical(logits=logits(model, prompt, answer))
+            (-advantage * choices.log_prob(torch.tensor(answer)).sum() / count).backward()
+            entropy += float(choices.entropy().detach().sum()) / count
+    return entropy
