@@ -46,9 +46,11 @@ def test_llama_3_8b_with_lora_keeps_to_its_plan(on_gpus, tmp_path, tokenizer):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{number}" + " x" * 250} for number in range(32)])
     job = grpo(reward("by_place"), generations=8, maxNewTokens=512) | {"data": {"train": [{"source": rows}]}}
     job |= {"training": {"maxSteps": 2, "globalBatchSize": 32, "sequenceLength": 1024}, "lora": {}}
-    observed = on_gpus(backend="inductor", model=model, checkpoints={"enabled": False}, **job)
+    observed = on_gpus(
+        backend="inductor", also=[("unlike_answers",)], model=model, checkpoints={"enabled": False}, **job
+    )
     plan, last = observed.result.report.plan, observed.ranks[0][-1]
     planned = sum(plan.memory_bytes.model_dump().values()) - plan.memory_bytes.context
-    print(plan, last, planned)
-    assert 0.8 * planned < last["allocated"] < 1.03 * planned
+    print(f"Planned {planned >> 20} MiB, allocated {last['allocated'] >> 20}, reserved {last['reserved'] >> 20}")
+    assert 0.6 * planned < last["allocated"] < planned, "a micro-batch takes whole groups, and so is seldom full"
     assert (last["retries"], last["graph_breaks"], observed.result.report.warnings) == (0, [], None)

@@ -281,3 +281,13 @@ def note_gradients(file):
         update(engine, *arguments)
 
     Fsdp2Engine.apply_update = noting
+
+
+def unlike_answers():
+    """On the null GPU all are the same, and training would compute only one of them."""
+    import random
+
+    from trainmaster_trainer.sampling.base import Answer
+
+    of, rolls = Answer.of, random.Random(0)
+    Answer.of = lambda tokens, *rest: of(rolls.choices(range(100, 400), k=len(tokens)), *rest)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -138,7 +139,8 @@ def _for_few_rows(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
 
 def _never_waits(step: Callable[[], None]) -> bool:
     """Some kinds of RoPE, and experts on older cards, read a value from the GPU, which no graph can."""
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     except RuntimeError as error:
