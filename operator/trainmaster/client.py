@@ -12,13 +12,13 @@ from trainmaster import kube as api
 from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
-from trainmaster.api.manifest import load_job, validate_job
+from trainmaster.api.manifest import load_job, load_jobs, validate_job
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.kube import ApiError
 from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, attempt_word, node_rank
 
-__all__ = ["ApiError", "Client", "InvalidManifest", "JobFailed", "build_job", "load_job"]
+__all__ = ["ApiError", "Client", "InvalidManifest", "JobFailed", "build_job", "load_job", "load_jobs"]
 _POLL_SECONDS = 1.0
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 

@@ -41,6 +41,7 @@ EVENTS = Resource("v1", "events", "Event")
 CLAIMS = Resource("v1", "persistentvolumeclaims", "PersistentVolumeClaim")
 NAMESPACES = Resource("v1", "namespaces", "Namespace")
 LEASES = Resource("coordination.k8s.io/v1", "leases", "Lease")
+REVISIONS = Resource("apps/v1", "controllerrevisions", "ControllerRevision")
 LIMIT_RANGES = Resource("v1", "limitranges", "LimitRange")
 QUOTAS = Resource("v1", "resourcequotas", "ResourceQuota")
 

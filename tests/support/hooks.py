@@ -291,3 +291,8 @@ def unlike_answers():
 
     of, rolls = Answer.of, random.Random(0)
     Answer.of = lambda tokens, *rest: of(rolls.choices(range(100, 400), k=len(tokens)), *rest)
+
+
+def with_commits(commits):
+    assignment = json.loads(os.environ["TRAINMASTER_ASSIGNMENT"])
+    os.environ["TRAINMASTER_ASSIGNMENT"] = json.dumps(assignment | {"commits": commits})

@@ -45,6 +45,8 @@ for command in commands:
 
 def examples():
     for file in sorted((ROOT / "examples").rglob("*.yaml")):
+        if file.parent.name == "pipeline":  # its jobs need each other's results; test_pipelines.py runs it
+            continue
         yield from (each for each in load_documents(file.read_text(), file.name) if each["kind"] == "TrainingJob")
 
 
@@ -58,6 +60,7 @@ def with_tiny_inputs(spec, data, folder, earlier_prompts):
     rows = {
         "sft": data / ("chats.jsonl" if spec["data"].get("format") == "chat" else "train.jsonl"),
         "distill": data / "chats.jsonl",
+        "grpo": data / "train.jsonl",
         "preference": data / "pairs.jsonl",
         "classify": data / "topics.jsonl",
         "prompt-learning": folder / "sentiment.jsonl",

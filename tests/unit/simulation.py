@@ -21,7 +21,8 @@ class Simulation:
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
         self.status = Status()
         self.children, self.pods, self.events = [], [], []
-        self.report = self.refusal = self.workload = None
+        self.report = self.refusal = self.workload = self.accepted_pod = None
+        self.others = {}
         self._uids = map(str, itertools.count())
 
     def change_spec(self, **changes):
@@ -36,7 +37,14 @@ class Simulation:
     def decide(self, act=True):
         """Without `act`, the operator dies between its status write and its actions."""
         observed = Observed(
-            tuple(self.children), tuple(self.pods), self.report, self.refusal, self.cluster, self.workload
+            tuple(self.children),
+            tuple(self.pods),
+            self.report,
+            self.refusal,
+            self.cluster,
+            self.workload,
+            self.others,
+            self.accepted_pod,
         )
         decision = reconcile(self.job, self.status, observed, self.now)
         self.status = Status.model_validate(decision.status.to_json())  # nothing else survives a pass

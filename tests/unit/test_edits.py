@@ -65,10 +65,14 @@ def test_after_a_fault_the_last_good_spec_runs_again_and_can_be_suspended_and_fi
     assert sim.edit(parallelism={"tensor": 1}).status.live_attempt.number == 4
 
 
-def test_a_refused_edit_that_changed_the_variables_too_leaves_nothing_to_retry_with():
-    sim = training(env=SECRET).edit(parallelism={"tensor": 3}, env=[{"name": "A", "value": "b"}])
+@pytest.mark.parametrize(("kept", "phase"), [({"env": SECRET}, "Starting"), (None, "Failed")])
+def test_a_refused_edit_that_changed_the_variables_too_is_retried_with_those_that_were_kept(kept, phase):
+    sim = training(env=SECRET)
+    good, sim.accepted_pod = sim.job.spec, kept
+    sim.edit(parallelism={"tensor": 3}, env=[{"name": "A", "value": "b"}], podTemplate={"spec": {"priority": 1}})
     assert sim.state == ("Running", "Training")
-    assert sim.end(0, 1, reason="Crashed").settle().state == ("Failed", "InvalidSpec")
+    assert sim.end(0, 1, reason="Crashed").settle().status.phase == phase
+    assert phase == "Failed" or sim.decide().job.spec.pod_digest() == good.pod_digest()
 
 
 def test_an_edit_that_waited_for_its_claim_takes_effect_when_that_appears():

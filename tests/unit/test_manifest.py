@@ -8,7 +8,7 @@ from tests.unit.simulation import Simulation
 from tools.generate import generated_files
 from trainmaster.api.crd import spec_schema, status_schema
 from trainmaster.api.documents import InvalidManifest, dump_documents
-from trainmaster.api.manifest import load_job
+from trainmaster.api.manifest import load_job, load_jobs
 from trainmaster.api.report import Report
 from trainmaster.api.units import amount, format_duration, seconds
 from trainmaster.cli.main import app
@@ -32,7 +32,7 @@ def test_the_cli_refuses_with_the_fields_path(tmp_path, command, changes, path):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda file: file.stem)
 def test_examples_are_valid(file):
-    assert load_job(file).kind == "TrainingJob"
+    assert {job.kind for job in load_jobs(file)} == {"TrainingJob"}
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_set_reaches_into_lists_makes_sections_and_removes_with_null(tmp_path):
     [
         (EXAMPLE + "  task: hunter2\n", (), 'duplicate key "task"$'),
         ("a:\n\tb: 1", (), "line 2"),
-        ("", (), "exactly one TrainingJob"),
-        (f"{EXAMPLE}---\n{EXAMPLE}", (), "holds 2"),
+        ("", (), "at least one TrainingJob"),
+        (f"{EXAMPLE}---\n{EXAMPLE}", (), "two jobs called"),
         ("#" * 1_000_001, (), "larger than"),
         (EXAMPLE + "  x: &loop [*loop]\n", (), "aliases"),
         (EXAMPLE, ("training.maxSteps=0x_",), "line 1: not a valid int"),

@@ -11,6 +11,7 @@ from tests.support.jobs import job, manifest
 from tests.support.paths import ROOT, external
 from tests.unit.simulation import Simulation
 from trainmaster.api.documents import dump_documents
+from trainmaster.api.manifest import load_jobs
 from trainmaster.api.reasons import Failure
 from trainmaster.cli.main import app
 from trainmaster.planning.gpus import CARDS
@@ -40,8 +41,9 @@ def plan(tmp_path):
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_every_example_plans_and_fits(file):
-    done = CliRunner().invoke(app, ["plan", str(file), "-o", "json"])
-    assert (done.exit_code, json.loads(done.stdout)["fits"]) == (0, True)
+    for each in load_jobs(file):
+        done = CliRunner().invoke(app, ["plan", str(file), "-o", "json", "--job", each.metadata.name])
+        assert (done.exit_code, json.loads(done.stdout)["fits"]) == (0, True)
 
 
 @pytest.mark.parametrize(

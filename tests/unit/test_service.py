@@ -14,7 +14,7 @@ from tests.unit.simulation import Simulation
 from tests.unit.test_reconciler import at_step
 from trainmaster import kube
 from trainmaster.api.inputs import Data, DataSource, Model
-from trainmaster.api.manifest import load_job
+from trainmaster.api.manifest import load_jobs
 from trainmaster.api.reasons import Reason
 from trainmaster.api.recipe import Output, Training
 from trainmaster.api.spec import Spec
@@ -72,8 +72,8 @@ def test_argo_cd_and_flux_read_each_phase(history, argo, flux):
 
 def test_the_editors_schema_takes_the_examples_and_refuses_a_misspelt_field():
     validator = jsonschema.Draft202012Validator(json.loads((ROOT / "schemas/trainingjob.json").read_text()))
-    for file in ROOT.glob("examples/**/*.yaml"):
-        validator.validate(load_job(file).stated())
+    for each in (each for file in ROOT.glob("examples/**/*.yaml") for each in load_jobs(file)):
+        validator.validate(each.stated())
     assert not validator.is_valid(manifest(training={"maxStep": 5}))
 
 

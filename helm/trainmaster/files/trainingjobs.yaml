@@ -65,7 +65,7 @@ spec:
           spec:
             properties:
               task:
-                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, labelling texts, or reinforcement learning. Default: sft.'
+                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, labelling texts, reinforcement learning, or scoring a model without training it. Default: sft.'
                 enum:
                 - sft
                 - pretrain
@@ -74,6 +74,7 @@ spec:
                 - distill
                 - classify
                 - grpo
+                - evaluate
                 type: string
               model:
                 properties:
@@ -82,11 +83,11 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
-                    description: A Hugging Face model with safetensors weights, on the hub or in a folder.
+                    description: A Hugging Face model with safetensors weights, on the hub or in a folder; a checkpoint's folder; or job://NAME, the result of that TrainingJob.
                   revision:
                     maxLength: 256
                     minLength: 1
@@ -187,11 +188,11 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
-                    description: An adapter to go on training. Its rank, alpha and layers are kept.
+                    description: An adapter to go on training, or the job or checkpoint that has it. Its rank, alpha and layers are kept.
                   allowOtherBase:
                     description: 'Take that adapter even if it seems to have been trained on another model. Default: false.'
                     type: boolean
@@ -228,11 +229,11 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be pvc://claim/path, s3://bucket/path or a path
-                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be pvc://claim/path, s3://bucket/path, job://name or a path
+                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
-                    description: An earlier job's model folder. Its tasks are carried over unchanged.
+                    description: An earlier job, or its model folder. Its tasks are carried over unchanged.
                   tasks:
                     description: The tasks to learn.
                     items:
@@ -318,13 +319,13 @@ spec:
                   reference:
                     properties:
                       source:
-                        description: A causal model with the same vocabulary, on the hub or in a folder.
+                        description: A causal model with the same vocabulary, on the hub, in a folder or from a job.
                         maxLength: 512
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                       revision:
@@ -332,6 +333,16 @@ spec:
                         minLength: 1
                         type: string
                         description: 'Branch, tag or commit of a hub model. Default: main.'
+                      adapter:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must not contain '..' as a folder; write the path out
+                          rule: "!self.matches('(^|/)[.][.](/|$)')"
+                        description: A LoRA adapter to put on it.
                     required:
                     - source
                     type: object
@@ -347,13 +358,13 @@ spec:
                   teacher:
                     properties:
                       source:
-                        description: A causal model with the same vocabulary, on the hub or in a folder.
+                        description: A causal model with the same vocabulary, on the hub, in a folder or from a job.
                         maxLength: 512
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                       revision:
@@ -361,6 +372,16 @@ spec:
                         minLength: 1
                         type: string
                         description: 'Branch, tag or commit of a hub model. Default: main.'
+                      adapter:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must not contain '..' as a folder; write the path out
+                          rule: "!self.matches('(^|/)[.][.](/|$)')"
+                        description: A LoRA adapter to put on it.
                     required:
                     - source
                     type: object
@@ -413,13 +434,13 @@ spec:
                         model:
                           properties:
                             source:
-                              description: A sequence classifier with one output, on the hub or in a folder.
+                              description: A sequence classifier with one output, on the hub, in a folder or from a job.
                               maxLength: 512
                               minLength: 1
                               type: string
                               x-kubernetes-validations:
-                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                               - message: must not contain '..' as a folder; write the path out
                                 rule: "!self.matches('(^|/)[.][.](/|$)')"
                             revision:
@@ -427,6 +448,16 @@ spec:
                               minLength: 1
                               type: string
                               description: 'Branch, tag or commit of a hub model. Default: main.'
+                            adapter:
+                              maxLength: 512
+                              minLength: 1
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
+                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                              - message: must not contain '..' as a folder; write the path out
+                                rule: "!self.matches('(^|/)[.][.](/|$)')"
+                              description: A LoRA adapter to put on it.
                           required:
                           - source
                           type: object
@@ -531,6 +562,10 @@ spec:
                             rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
+                        name:
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$
+                          type: string
+                          description: Of a validation set, which is then also scored by itself, as NAME/metric.
                         split:
                           maxLength: 256
                           minLength: 1
@@ -656,6 +691,10 @@ spec:
                             rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
+                        name:
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$
+                          type: string
+                          description: Of a validation set, which is then also scored by itself, as NAME/metric.
                         split:
                           maxLength: 256
                           minLength: 1
@@ -767,7 +806,7 @@ spec:
                     maxItems: 128
                     minItems: 1
                     type: array
-                    description: What to measure the validation loss on.
+                    description: What to score the model on.
                   validationFraction:
                     exclusiveMaximum: true
                     exclusiveMinimum: true
@@ -836,8 +875,8 @@ spec:
                   message: set validation or validationFraction, not both
                   rule: '!(has(self.validation) && has(self.validationFraction))'
                 - fieldPath: .train
-                  message: set either train or mock
-                  rule: has(self.train) != (has(self.mock) && self.mock)
+                  message: only validation sources take a name
+                  rule: '!has(self.train) || self.train.all(s, !has(s.name))'
                 - fieldPath: .train
                   message: give every source a weight, or none
                   rule: '!has(self.train) || self.train.all(s, has(s.weight)) || self.train.all(s, !has(s.weight))'
@@ -1110,6 +1149,16 @@ spec:
                 description: The optimizer and its schedule.
               evaluation:
                 properties:
+                  task:
+                    enum:
+                    - sft
+                    - pretrain
+                    - preference
+                    - distill
+                    - classify
+                    - grpo
+                    type: string
+                    description: 'For task: evaluate, whose rows and metrics to use. Default: told from the model and the rows.'
                   everySteps:
                     maximum: 1000000000
                     minimum: 1
@@ -1146,10 +1195,27 @@ spec:
                           - choice
                           type: string
                         maxItems: 7
+                        type: array
+                      functions:
+                        items:
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name
+                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
+                          - message: must not contain '..' as a folder; write the path out
+                            rule: "!self.matches('(^|/)[.][.](/|$)')"
+                        maxItems: 8
                         minItems: 1
                         type: array
+                        description: Your own scorers, as LOCATION/file.py:name, in the form of a reward function. Each one's score is the mean of what it returns.
+                      functionTimeout:
+                        description: 'The most time that a function may take for one answer. Default: 5m.'
+                        pattern: ^([0-9]{1,5}[dhms]){1,4}$
+                        type: string
                       maxExamples:
-                        description: 'The most held-out rows to answer. Default: 200.'
+                        description: 'The most held-out rows to answer, of each named set. Default: 200.'
                         maximum: 20000
                         minimum: 1
                         type: integer
@@ -1159,9 +1225,61 @@ spec:
                         type: integer
                         description: 'The most tokens of an answer. Default: 1.5 times the longest expected one, and at least 128.'
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .metrics
+                      message: name a metric, or set functions
+                      rule: '!has(self.metrics) || self.metrics.size() > 0 || has(self.functions)'
                     description: Answer held-out rows before and after training, and score that.
+                  require:
+                    maxProperties: 32
+                    minProperties: 1
+                    type: object
+                    description: For each score, what it must reach. A model that misses one is kept, but the job fails, and nothing is published.
+                    additionalProperties:
+                      properties:
+                        atLeast:
+                          type: number
+                          description: The lowest score that passes.
+                        atMost:
+                          type: number
+                          description: The highest score that passes.
+                        better:
+                          description: 'It must surely be better than before training, by its 95% interval. Default: false.'
+                          type: boolean
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .atLeast
+                        message: 'set atLeast, atMost or better: true'
+                        rule: has(self.atLeast) || has(self.atMost) || (has(self.better) && self.better)
+                      - fieldPath: .atMost
+                        message: it is below atLeast, so no score could pass
+                        rule: '!has(self.atLeast) || !has(self.atMost) || self.atLeast <= self.atMost'
                 type: object
-                description: When to validate, and on how much.
+                description: What to score, when, and what it must reach.
+              sweep:
+                properties:
+                  parameters:
+                    description: "For each field's path, its values, as in {optimizer.learningRate: [1e-4, 1e-3]}. Each combination is a trial, up to 64."
+                    maxProperties: 16
+                    minProperties: 1
+                    type: object
+                    additionalProperties:
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                      minItems: 1
+                      type: array
+                  metric:
+                    maxLength: 128
+                    minLength: 1
+                    type: string
+                    description: "The score that decides. Default: the validation loss; reward for grpo; rewardAccuracy or hardLoss where the trials' losses differ in kind."
+                  stopEarly:
+                    description: 'Successive halving: at up to three points of the run, only the better half goes on. Default: true.'
+                    type: boolean
+                required:
+                - parameters
+                type: object
+                description: Train with several settings, and keep the best result.
               checkpoints:
                 properties:
                   enabled:
@@ -1477,13 +1595,28 @@ spec:
               rule: has(self.promptLearning) == (has(self.task) && self.task == 'prompt-learning')
             - fieldPath: .preference
               message: 'it needs task: preference'
-              rule: "!has(self.preference) || (has(self.task) && self.task == 'preference')"
+              rule: "!has(self.preference) || (has(self.task) && self.task in ['preference', 'evaluate'])"
             - fieldPath: .distillation
               message: 'task: distill and distillation go together'
-              rule: has(self.distillation) == (has(self.task) && self.task == 'distill')
+              rule: (has(self.task) && self.task == 'evaluate') || has(self.distillation) == (has(self.task) && self.task == 'distill')
             - fieldPath: .grpo
               message: 'task: grpo and grpo go together'
-              rule: has(self.grpo) == (has(self.task) && self.task == 'grpo')
+              rule: (has(self.task) && self.task == 'evaluate') || has(self.grpo) == (has(self.task) && self.task == 'grpo')
+            - fieldPath: .data.train
+              message: set either train or mock
+              rule: (has(self.task) && self.task == 'evaluate') || has(self.data.train) != (has(self.data.mock) && self.data.mock)
+            - fieldPath: .data.validation
+              message: 'task: evaluate scores data.validation, and takes neither train nor testFraction'
+              rule: "!(has(self.task) && self.task == 'evaluate') || (has(self.data.validation) && !has(self.data.train) && !has(self.data.testFraction))"
+            - fieldPath: .evaluation.task
+              message: 'it needs task: evaluate'
+              rule: (has(self.task) && self.task == 'evaluate') || !has(self.evaluation) || !has(self.evaluation.task)
+            - fieldPath: .sweep
+              message: a sweep trains, and compares its trials on data.validation or data.validationFraction
+              rule: "!has(self.sweep) || (!(has(self.task) && self.task == 'evaluate') && (has(self.data.validation) || has(self.data.validationFraction)))"
+            - fieldPath: .sweep.stopEarly
+              message: trials go on from their checkpoints. Enable those, or set this to false
+              rule: '!has(self.sweep) || (has(self.sweep.stopEarly) && !self.sweep.stopEarly) || !has(self.checkpoints) || !has(self.checkpoints.enabled) || self.checkpoints.enabled'
             - fieldPath: .lora
               message: set promptLearning or lora, not both
               rule: '!(has(self.promptLearning) && has(self.lora))'
@@ -1502,6 +1635,9 @@ spec:
             - fieldPath: .evaluation.generate
               message: there is nothing to validate on; set data.validation or data.validationFraction
               rule: '!(has(self.evaluation) && has(self.evaluation.generate)) || has(self.data.validation) || has(self.data.validationFraction)'
+            - fieldPath: .evaluation.require
+              message: there is nothing to validate on; set data.validation or data.validationFraction
+              rule: '!(has(self.evaluation) && has(self.evaluation.require)) || has(self.data.validation) || has(self.data.validationFraction)'
             - fieldPath: .checkpoints.keepBest
               message: there is nothing to validate on; set data.validation or data.validationFraction
               rule: '!(has(self.checkpoints) && has(self.checkpoints.keepBest) && self.checkpoints.keepBest > 0) || has(self.data.validation) || has(self.data.validationFraction)'
@@ -1882,6 +2018,52 @@ spec:
                 maxLength: 600
                 type: string
                 description: The trained model or adapter, once it is committed.
+              commits:
+                properties:
+                  model:
+                    maxLength: 64
+                    type: string
+                    description: Identifies the weights in model/.
+                  adapter:
+                    maxLength: 64
+                    type: string
+                    description: Identifies the weights in adapter/.
+                  base:
+                    maxLength: 64
+                    type: string
+                    description: The commit of the hub model that it was trained from.
+                type: object
+                description: What jobs that name this one pin.
+              sweep:
+                properties:
+                  trials:
+                    description: How many there are.
+                    minimum: 0
+                    type: integer
+                  left:
+                    description: Those that have been neither stopped nor lost.
+                    minimum: 0
+                    type: integer
+                  running:
+                    minimum: 0
+                    type: integer
+                    description: The one that progress and checkpoints describe.
+                  best:
+                    minimum: 0
+                    type: integer
+                    description: The winner, once there is one.
+                  settings:
+                    maxLength: 600
+                    type: string
+                    description: The settings of the one that runs, or of the winner.
+                  otherSeconds:
+                    description: Time that went into the steps of the other trials.
+                    type: number
+                required:
+                - trials
+                - left
+                type: object
+                description: How far a sweep has come.
               evaluation:
                 properties:
                   before:
@@ -1993,6 +2175,35 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+              sources:
+                items:
+                  properties:
+                    job:
+                      description: The TrainingJob that job:// names.
+                      type: string
+                    model:
+                      type: string
+                      description: Its whole model, if it left one.
+                    adapter:
+                      type: string
+                      description: Its adapter, if it left one.
+                    commits:
+                      description: What each of those folders held when it was pinned.
+                      type: object
+                      additionalProperties:
+                        type: string
+                    spec:
+                      description: The parts of its spec that follow its result. Secrets only by their names.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    outdated:
+                      type: boolean
+                      description: It has been trained again since. This job keeps to what it pinned.
+                  required:
+                  - job
+                  type: object
+                type: array
+                description: What each job that this one names had committed.
               attempts:
                 description: The last ten attempts, oldest first.
                 items:

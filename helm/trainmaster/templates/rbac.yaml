@@ -3,6 +3,7 @@
   - {apiGroups: [trainmaster.dev], resources: [trainingjobs/status], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [list, watch, create, delete]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Section
 from trainmaster.api.inputs import Name
-from trainmaster.api.locations import InputLocation
+from trainmaster.api.locations import ModelLocation
 
 
 class Lora(Section):
@@ -26,8 +26,11 @@ class Lora(Section):
         None, min_length=1, max_length=1024, description="Ends of the names of modules to train whole, such as lm_head."
     )
     quantize: Literal["nf4"] | None = Field(None, description="Hold the frozen blocks' matrices in 4 bits: QLoRA.")
-    start: InputLocation | None = Field(
-        None, alias="from", description="An adapter to go on training. Its rank, alpha and layers are kept."
+    start: ModelLocation | None = Field(
+        None,
+        alias="from",
+        description="An adapter to go on training, or the job or checkpoint that has it. "
+        "Its rank, alpha and layers are kept.",
     )
     allow_other_base: bool = Field(
         False, description="Take that adapter even if it seems to have been trained on another model."

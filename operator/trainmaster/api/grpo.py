@@ -5,15 +5,17 @@ from typing import Literal
 from pydantic import Field
 
 from trainmaster.api.base import Rule, Section
+from trainmaster.api.evaluation import AnswerMetric, function_name
 from trainmaster.api.inputs import Name, hub_only
-from trainmaster.api.locations import FunctionLocation, InputLocation
+from trainmaster.api.locations import FunctionLocation, ModelLocation
 from trainmaster.api.objectives import ReferenceModel
-from trainmaster.api.recipe import AnswerMetric
 from trainmaster.api.units import Duration
 
 
 class RewardModel(ReferenceModel):
-    source: InputLocation = Field(description="A sequence classifier with one output, on the hub or in a folder.")
+    source: ModelLocation = Field(
+        description="A sequence classifier with one output, on the hub, in a folder or from a job."
+    )
     revision: Name | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
 
     rules = (hub_only("revision"),)
@@ -38,7 +40,7 @@ class Reward(Section):
 
     @property
     def name(self) -> str:
-        return self.metric or (self.function.rpartition(":")[2][:40] if self.function else "model")
+        return self.metric or (function_name(self.function) if self.function else "model")
 
 
 class Rollouts(Section):

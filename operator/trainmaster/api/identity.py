@@ -3,6 +3,7 @@
 import json
 
 from trainmaster.api.base import Json
+from trainmaster.api.scores import sweep_metric
 from trainmaster.api.spec import Spec
 
 
@@ -23,6 +24,11 @@ def run_settings(spec: Spec) -> Json:
     if grpo := spec.grpo:
         entries |= {"grpo.generations": grpo.generations, "grpo.maxNewTokens": grpo.max_new_tokens}
         entries["grpo.rewards"] = dict(zip(grpo.reward_names, (each.weight for each in grpo.rewards), strict=True))
+    if sweep := spec.sweep:
+        entries |= {f"sweep.parameters.{path}": values for path, values in sweep.parameters.items()}
+        entries |= {"sweep.metric": sweep_metric(spec), "sweep.stopEarly": sweep.stop_early}
+    if spec.evaluation.task:
+        entries["evaluation.task"] = spec.evaluation.task
     if spec.model.add_tokens:
         entries["model.addTokens"] = spec.model.add_tokens
     if spec.prompt_learning:
@@ -43,3 +49,9 @@ def differences(before: Json, after: Json) -> str:
     return "; ".join(f"{key} was {json.dumps(before.get(key))} and is {json.dumps(after.get(key))}" for key in changed)[
         :1000
     ]
+
+
+def starting_identity(fingerprint: Json, precision: str) -> Json:
+    """Without what makes no difference to the model before its first step. A new adapter adds nothing to it."""
+    kept = {key: value for key, value in fingerprint.items() if key not in ("lora", "training.globalBatchSize")}
+    return kept | {"training.precision": precision}

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Json, Rule, Section, at_most_one
-from trainmaster.api.locations import InputLocation, is_input_location
+from trainmaster.api.locations import InputLocation, ModelLocation, is_input_location
 
 RowFormat = Literal["squad", "prompt-completion", "alpaca", "chat", "text", "tokens", "tokenized"]
 FileType = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"]
@@ -37,8 +37,10 @@ def _files_only(field: str) -> Rule:
 
 
 class Model(Section):
-    source: InputLocation | None = Field(
-        None, description="A Hugging Face model with safetensors weights, on the hub or in a folder."
+    source: ModelLocation | None = Field(
+        None,
+        description="A Hugging Face model with safetensors weights, on the hub or in a folder; a checkpoint's folder; "
+        "or job://NAME, the result of that TrainingJob.",
     )
     revision: Name | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
     preset: PresetName | None = Field(
@@ -76,6 +78,11 @@ class Model(Section):
 class DataSource(Section):
     source: InputLocation = Field(
         description="A file, folder or glob, the common prefix of a .bin and .idx pair, or a data set on the hub."
+    )
+    name: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$",
+        description="Of a validation set, which is then also scored by itself, as NAME/metric.",
     )
     split: Name | None = Field(
         None,
@@ -120,7 +127,7 @@ Sources = Annotated[list[DataSource], Field(min_length=1, max_length=128)]
 
 class Data(Section):
     train: Sources | None = Field(None, description="What to train on.")
-    validation: Sources | None = Field(None, description="What to measure the validation loss on.")
+    validation: Sources | None = Field(None, description="What to score the model on.")
     validation_fraction: float | None = Field(
         None, gt=0, lt=1, description="Share of the training data to hold out for validation."
     )
@@ -159,9 +166,9 @@ class Data(Section):
         at_most_one("validation", "validation_fraction"),
         Rule(
             "train",
-            "set either train or mock",
-            "has(self.train) != (has(self.mock) && self.mock)",
-            lambda data: bool(data.train) != data.mock,
+            "only validation sources take a name",
+            "!has(self.train) || self.train.all(s, !has(s.name))",
+            lambda data: not any(entry.name for entry in data.train or ()),
         ),
         Rule(
             "train",

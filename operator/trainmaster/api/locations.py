@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 _HUB = r"hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$"
 _CLAIM = r"pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)"
 _BUCKET = r"s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)"
+_JOB = r"job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$"
 _PLAIN = r"[^:]*$|[^:]*:[^/]|/"
 _PARENT = r"(^|/)[.][.](/|$)"
 
@@ -16,7 +17,7 @@ _PARENT = r"(^|/)[.][.](/|$)"
 @dataclass(frozen=True)
 class Location:
     scheme: str  # "" for a plain path
-    root: str  # the claim, the bucket or the hub repository
+    root: str  # the claim, the bucket, the hub repository or the job
     path: str
 
     @classmethod
@@ -53,6 +54,12 @@ def _location_checks(forms: str, *patterns: str) -> tuple[object, object]:
 _INPUT_SCHEMA, _INPUT_CHECK = _location_checks(
     "hf://org/name, pvc://claim/path, s3://bucket/path or a path", _HUB, _CLAIM, _BUCKET, _PLAIN
 )
+_MODEL_SCHEMA, _MODEL_CHECK = _location_checks(
+    "hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path", _HUB, _CLAIM, _BUCKET, _JOB, _PLAIN
+)
+_RESULT_SCHEMA, _RESULT_CHECK = _location_checks(
+    "pvc://claim/path, s3://bucket/path, job://name or a path", _CLAIM, _BUCKET, _JOB, _PLAIN
+)
 _OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(
     "pvc://claim/path, s3://bucket/path or a path", _CLAIM, _BUCKET, _PLAIN
 )
@@ -66,6 +73,8 @@ _FUNCTION_SCHEMA, _FUNCTION_CHECK = _location_checks(
 FunctionLocation = Annotated[str, _FUNCTION_SCHEMA, _FUNCTION_CHECK]
 HubLocation = Annotated[str, _HUB_SCHEMA, _HUB_CHECK]
 InputLocation = Annotated[str, _INPUT_SCHEMA, _INPUT_CHECK]
+ModelLocation = Annotated[str, _MODEL_SCHEMA, _MODEL_CHECK]
+ResultLocation = Annotated[str, _RESULT_SCHEMA, _RESULT_CHECK]
 OutputLocation = Annotated[str, _OUTPUT_SCHEMA, _OUTPUT_CHECK]
 
 

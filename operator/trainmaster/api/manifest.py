@@ -9,7 +9,10 @@ from pydantic import ValidationError
 
 from trainmaster.api.base import Json, describe_errors
 from trainmaster.api.documents import MAX_DEPTH, InvalidManifest, load_documents
+from trainmaster.api.fields import keys_of, set_field
 from trainmaster.api.job import KIND, TrainingJob
+from trainmaster.api.reasons import Failure
+from trainmaster.api.trials import trials_of
 
 MAX_MANIFEST_BYTES = 1_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -36,32 +39,27 @@ def _as_stored(value: Any, path: str = "", depth: int = 0) -> Any:
 
 def _override(document: Json, setting: str) -> None:
     path, separator, text = setting.partition("=")
-    keys = re.findall(r"[^.\[\]]+", path.removeprefix("spec."))
-    if not separator or not 0 < len(keys) < MAX_DEPTH:
+    if not separator or not 0 < len(keys_of(path)) < MAX_DEPTH:
         raise InvalidManifest(f"--set {path}: expected PATH=VALUE, as in training.maxSteps=5")
     values = load_documents(text, f"--set {path}")
-    parent: Any = document
-    for depth, key in enumerate(["spec", *keys]):
-        index: Any = key
-        if isinstance(parent, list) and key.isdecimal() and len(key) < 9 and int(key) < len(parent):
-            index = int(key)
-        elif not isinstance(parent, dict):
-            raise InvalidManifest(f"--set {path}: spec.{'.'.join(keys[: depth - 1])} has no entry {key}")
-        if depth == len(keys):
-            parent[index] = values[0] if values else None
-        else:
-            parent = parent[index] if isinstance(parent, list) else parent.setdefault(index, {})
+    try:
+        set_field(document.setdefault("spec", {}), path, values[0] if values else None)
+    except LookupError as error:
+        raise InvalidManifest(f"--set {path}: {error}") from error
 
 
 def validate_job(document: Json) -> TrainingJob:
     try:
-        return TrainingJob.model_validate(_as_stored(document), by_alias=True, by_name=False)
+        job = TrainingJob.model_validate(_as_stored(document), by_alias=True, by_name=False)
+        trials_of(job.spec)
     except ValidationError as error:
         raise InvalidManifest("\n".join(describe_errors(error, model=TrainingJob))) from error
+    except Failure as failure:
+        raise InvalidManifest(failure.message) from failure
+    return job
 
 
-def load_job(path: Path | str, settings: Sequence[str] = ()) -> TrainingJob:
-    """The one TrainingJob in a file, which may hold other objects too. Each setting is `PATH=VALUE` below spec."""
+def _documents_in(path: Path | str) -> list[Json]:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
@@ -69,10 +67,40 @@ def load_job(path: Path | str, settings: Sequence[str] = ()) -> TrainingJob:
         raise InvalidManifest(f"{path}: {error.strerror}") from error
     if len(content) > MAX_MANIFEST_BYTES:
         raise InvalidManifest(f"{path}: larger than {MAX_MANIFEST_BYTES:,} bytes, so not a manifest")
-    jobs = [item for item in load_documents(content, str(path)) if isinstance(item, dict) and item.get("kind") == KIND]
-    if len(jobs) != 1:
-        raise InvalidManifest(f"kind: {path} must hold exactly one {KIND}, and holds {len(jobs)}")
-    document = _as_stored(jobs[0])
+    found = load_documents(content, str(path))
+    return [_as_stored(item) for item in found if isinstance(item, dict) and item.get("kind") == KIND]
+
+
+def _name_in(document: Json) -> str:
+    return str(metadata.get("name")) if isinstance(metadata := document.get("metadata"), dict) else ""
+
+
+def load_jobs(path: Path | str, settings: Sequence[str] = ()) -> list[TrainingJob]:
+    """The TrainingJobs of a file, which may hold other objects too.
+
+    Each setting is `PATH=VALUE` below spec, for all jobs, or `NAME:PATH=VALUE` for one.
+    """
+    if not (documents := _documents_in(path)):
+        raise InvalidManifest(f"kind: {path} must hold at least one {KIND}")
+    names, jobs = list(map(_name_in, documents)), []
+    for name in (name for name in names if names.count(name) > 1):
+        raise InvalidManifest(f"metadata.name: {path} has two jobs called {name[:253]}. Rename one.")
     for setting in settings:
-        _override(document, setting)
-    return validate_job(document)
+        only = re.match(r"([^=:]*):", setting)
+        if only and only[1] not in names:
+            raise InvalidManifest(f"--set {only[0]}: {path} has no such job. It has {', '.join(names)[:600]}.")
+        for document in [documents[names.index(only[1])]] if only else documents:
+            _override(document, setting[only.end() :] if only else setting)
+    for name, document in zip(names, documents, strict=True):
+        try:
+            jobs.append(validate_job(document))
+        except InvalidManifest as problems:
+            raise InvalidManifest(f"In job {name[:253]}:\n" * (len(names) > 1) + str(problems)) from problems
+    return jobs
+
+
+def load_job(path: Path | str, settings: Sequence[str] = ()) -> TrainingJob:
+    """The one TrainingJob in a file."""
+    if len(jobs := load_jobs(path, settings)) != 1:
+        raise InvalidManifest(f"kind: {path} must hold exactly one {KIND}, and holds {len(jobs)}")
+    return jobs[0]

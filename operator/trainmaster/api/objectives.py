@@ -6,12 +6,15 @@ from pydantic import Field
 
 from trainmaster.api.base import Section
 from trainmaster.api.inputs import Name, hub_only
-from trainmaster.api.locations import InputLocation
+from trainmaster.api.locations import ModelLocation
 
 
 class ReferenceModel(Section):
-    source: InputLocation = Field(description="A causal model with the same vocabulary, on the hub or in a folder.")
+    source: ModelLocation = Field(
+        description="A causal model with the same vocabulary, on the hub, in a folder or from a job."
+    )
     revision: Name | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
+    adapter: ModelLocation | None = Field(None, description="A LoRA adapter to put on it.")
 
     rules = (hub_only("revision"),)
 

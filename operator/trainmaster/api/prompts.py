@@ -6,7 +6,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Rule, Section
 from trainmaster.api.inputs import Name
-from trainmaster.api.locations import OutputLocation
+from trainmaster.api.locations import ResultLocation
 
 
 class PromptEncoder(Section):
@@ -43,8 +43,8 @@ class PromptLearning(Section):
         "p-tuning", description="Learn the virtual tokens through an encoder, or directly."
     )
     encoder: PromptEncoder | None = Field(None, description="p-tuning's encoder. It is dropped after training.")
-    restore_from: OutputLocation | None = Field(
-        None, description="An earlier job's model folder. Its tasks are carried over unchanged."
+    restore_from: ResultLocation | None = Field(
+        None, description="An earlier job, or its model folder. Its tasks are carried over unchanged."
     )
     tasks: list[PromptTask] = Field(min_length=1, max_length=64, description="The tasks to learn.")
 

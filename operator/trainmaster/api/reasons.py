@@ -31,6 +31,10 @@ class Reason(StrEnum):
     START_TIMEOUT = "StartTimeout", Retry.NEVER
     DEADLINE_EXCEEDED = "DeadlineExceeded", Retry.NEVER
 
+    SOURCE_FAILED = "SourceFailed", Retry.NEVER
+    CIRCULAR_SOURCE = "CircularSource", Retry.NEVER
+
+    SOURCE_CHANGED = "SourceChanged", Retry.NEVER
     BAD_CREDENTIALS = "BadCredentials", Retry.NEVER
     MODEL_NOT_FOUND = "ModelNotFound", Retry.NEVER
     UNSUPPORTED_MODEL = "UnsupportedModel", Retry.NEVER
@@ -43,6 +47,7 @@ class Reason(StrEnum):
     NON_FINITE_LOSS = "NonFiniteLoss", Retry.NEVER
     FUNCTION_FAILED = "FunctionFailed", Retry.NEVER
     NO_REWARD_SIGNAL = "NoRewardSignal", Retry.NEVER
+    EVALUATION_FAILED = "EvaluationFailed", Retry.NEVER
     GPU_OUT_OF_MEMORY = "GpuOutOfMemory", Retry.NEVER
     HOST_OUT_OF_MEMORY = "HostOutOfMemory", Retry.NEVER
 

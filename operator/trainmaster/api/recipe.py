@@ -10,7 +10,6 @@ from trainmaster.api.units import Duration
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "fp8-mixed"]
 Recomputation = Literal["none", "selective", "full"]
-AnswerMetric = Literal["exactMatch", "f1", "rougeL", "toolCall", "validJson", "math", "choice"]
 Steps = Annotated[int, Field(ge=1, le=1_000_000_000)]
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
@@ -103,40 +102,6 @@ class Optimizer(Section):
             " || (has(self.learningRate) && self.minLearningRate <= self.learningRate)",
             lambda optimizer: (optimizer.min_learning_rate or 0) <= (optimizer.learning_rate or 0),
         ),
-    )
-
-
-class EarlyStopping(Section):
-    patience_evaluations: int = Field(3, ge=1, description="Stop after this many validations without improvement.")
-    min_delta: float = Field(0.0, ge=0, description="A smaller fall of the validation loss is no improvement.")
-
-
-class Generate(Section):
-    metrics: list[AnswerMetric] = Field(
-        ["exactMatch", "f1"],
-        min_length=1,
-        max_length=7,
-        description="What to score the answers by, each from 0 to 100.",
-    )
-    max_examples: int = Field(200, ge=1, le=20_000, description="The most held-out rows to answer.")
-    max_new_tokens: int | None = Field(
-        None,
-        ge=1,
-        le=65_536,
-        description="The most tokens of an answer. Default: 1.5 times the longest expected one, and at least 128.",
-    )
-
-
-class Evaluation(Section):
-    every_steps: Steps | None = Field(
-        None, description="Steps between validations. Default: each epoch's end. The last step is always validated."
-    )
-    early_stopping: EarlyStopping | None = Field(None, description="Finish once the validation loss stops falling.")
-    max_examples: int | None = Field(
-        None, ge=1, description="Validate, and test, on this many examples only. Default: all."
-    )
-    generate: Generate | None = Field(
-        None, description="Answer held-out rows before and after training, and score that."
     )
 
 

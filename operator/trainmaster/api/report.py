@@ -43,6 +43,7 @@ class Assignment(Record):
     attempt: int
     spec: Json
     volumes: dict[str, str]  # claim -> the folder where it is mounted
+    commits: dict[str, str] = {}  # for each folder that another job wrote, what it held when it was pinned
     last_step: int = 0  # the last that an earlier attempt was seen to finish
     preparation: MountedInputs | None = None  # set if it is to do only what needs no GPU
 
@@ -174,6 +175,21 @@ class Scores(Record):
     summary: ShortText | None = Field(None, description="The main ones in a line.")
 
 
+class SweepStatus(Record):
+    trials: Count = Field(description="How many there are.")
+    left: Count = Field(description="Those that have been neither stopped nor lost.")
+    running: Count | None = Field(None, description="The one that progress and checkpoints describe.")
+    best: Count | None = Field(None, description="The winner, once there is one.")
+    settings: ShortText | None = Field(None, description="The settings of the one that runs, or of the winner.")
+    other_seconds: float = Field(0.0, description="Time that went into the steps of the other trials.")
+
+
+class Commits(Record):
+    model: Word | None = Field(None, description="Identifies the weights in model/.")
+    adapter: Word | None = Field(None, description="Identifies the weights in adapter/.")
+    base: Word | None = Field(None, description="The commit of the hub model that it was trained from.")
+
+
 class TrainerStatus(Record):
     """The part of a trainer's report that is copied into status."""
 
@@ -184,6 +200,8 @@ class TrainerStatus(Record):
     warnings: list[Message] | None = Field(None, max_length=8, description="What deserves a look, but stops nothing.")
     lost_steps: Count | None = Field(None, description="Finished steps that had to be done again after faults.")
     model: ShortText | None = Field(None, description="The trained model or adapter, once it is committed.")
+    commits: Commits | None = Field(None, description="What jobs that name this one pin.")
+    sweep: SweepStatus | None = Field(None, description="How far a sweep has come.")
     evaluation: Scores | None = Field(None, description="The validation metrics, and those of evaluation.generate.")
     report_page: ShortText | None = Field(None, description="The run's report.html, once it is written.")
     published: ShortText | None = Field(None, description="The hub repository and commit that hold the result.")
@@ -249,7 +267,7 @@ class Outcome(Record):
         return Reason(self.reason)
 
     def encode(self) -> bytes:
-        """JSON that the kubelet will not cut: warnings go first, then the message's end, the plan, and the report."""
+        """JSON that the kubelet will not cut: warnings go first, then the message's end, details, and the report."""
         outcome = self.model_copy(deep=True)
         while len(text := outcome.model_dump_json(by_alias=True, exclude_none=True).encode()) > MAX_OUTCOME_BYTES:
             if outcome.report and outcome.report.warnings:
@@ -258,6 +276,10 @@ class Outcome(Record):
                 outcome.message = outcome.message[:-100]
             elif outcome.report and outcome.report.plan:  # status has it from an earlier report
                 outcome.report.plan = None
+            elif outcome.report and outcome.report.progress and outcome.report.progress.metrics:
+                outcome.report.progress.metrics = None
+            elif outcome.report and outcome.report.evaluation and outcome.report.evaluation.change:
+                outcome.report.evaluation.change = None
             else:
                 outcome.report = None
         return text

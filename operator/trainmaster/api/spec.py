@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from trainmaster.api.adapters import Lora
-from trainmaster.api.base import Json, Rule, Section, at_most_one
+from trainmaster.api.base import Json, Section
+from trainmaster.api.evaluation import Evaluation
 from trainmaster.api.grpo import Grpo
 from trainmaster.api.inputs import Data, Model
 from trainmaster.api.locations import Location
@@ -16,24 +16,12 @@ from trainmaster.api.objectives import Distillation, Preference, ReferenceModel
 from trainmaster.api.placement import EnvSource, EnvVar, Parallelism, PodTemplate, PreparationPod, Resources, RunPolicy
 from trainmaster.api.profiling import Profiling
 from trainmaster.api.prompts import PromptLearning
-from trainmaster.api.recipe import Checkpoints, Evaluation, Optimizer, Output, Tracking, Training
-from trainmaster.api.tasks import TASK_KINDS, TaskKind
+from trainmaster.api.recipe import Checkpoints, Optimizer, Output, Tracking, Training
+from trainmaster.api.spec_rules import SPEC_RULES
+from trainmaster.api.sweep import Sweep
+from trainmaster.api.tasks import SCORING_KINDS, TASK_KINDS, TaskKind
 
 POLICY_OF_PODS = ("gracePeriod", "stallTimeout", "restartsInPlace")
-
-
-def _needs_validation(field: str, condition: str, is_set: Callable[["Spec"], object]) -> Rule:
-    tests = [
-        f"has(self.{field.partition('.')[0]})",
-        f"has(self.{field})",
-        *([f"self.{field} {condition}"] if condition else []),
-    ]
-    return Rule(
-        field,
-        "there is nothing to validate on; set data.validation or data.validationFraction",
-        f"!({' && '.join(tests)}) || has(self.data.validation) || has(self.data.validationFraction)",
-        lambda spec: not is_set(spec) or spec.data.validation or spec.data.validation_fraction,
-    )
 
 
 def _drop_former_default(stated: Json, path: tuple[str, ...], default: object) -> None:
@@ -45,10 +33,13 @@ def _drop_former_default(stated: Json, path: tuple[str, ...], default: object) -
 
 
 class Spec(Section):
-    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify", "grpo"] = Field(
-        "sft",
-        description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning "
-        "on chosen and rejected answers, learning from a teacher, labelling texts, or reinforcement learning.",
+    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify", "grpo", "evaluate"] = (
+        Field(
+            "sft",
+            description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, "
+            "tuning on chosen and rejected answers, learning from a teacher, labelling texts, reinforcement learning, "
+            "or scoring a model without training it.",
+        )
     )
     model: Model = Field(description="The model to train.")
     lora: Lora | None = Field(None, description="Freeze the model, and train low-rank adapters on it.")
@@ -61,7 +52,10 @@ class Spec(Section):
     parallelism: Parallelism = Field(default_factory=Parallelism, description="How the work is split over ranks.")
     training: Training = Field(default_factory=Training, description="Length of the run, batch sizes and precision.")
     optimizer: Optimizer = Field(default_factory=Optimizer, description="The optimizer and its schedule.")
-    evaluation: Evaluation = Field(default_factory=Evaluation, description="When to validate, and on how much.")
+    evaluation: Evaluation = Field(
+        default_factory=Evaluation, description="What to score, when, and what it must reach."
+    )
+    sweep: Sweep | None = Field(None, description="Train with several settings, and keep the best result.")
     checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="When to save, and what to keep.")
     output: Output = Field(description="Where the results go.")
     profiling: Profiling | None = Field(None, description="Record a few steps in the output's profiles/ folder.")
@@ -76,62 +70,7 @@ class Spec(Section):
     )
 
     POD_FIELDS: ClassVar[tuple[str, ...]] = ("image", "env", "env_from", "pod_template", "preparation")
-    rules = (
-        Rule(
-            "promptLearning",
-            "task: prompt-learning and promptLearning go together",
-            "has(self.promptLearning) == (has(self.task) && self.task == 'prompt-learning')",
-            lambda spec: (spec.prompt_learning is not None) == (spec.task == "prompt-learning"),
-        ),
-        Rule(
-            "preference",
-            "it needs task: preference",
-            "!has(self.preference) || (has(self.task) && self.task == 'preference')",
-            lambda spec: spec.preference is None or spec.task == "preference",
-        ),
-        Rule(
-            "distillation",
-            "task: distill and distillation go together",
-            "has(self.distillation) == (has(self.task) && self.task == 'distill')",
-            lambda spec: (spec.distillation is not None) == (spec.task == "distill"),
-        ),
-        Rule(
-            "grpo",
-            "task: grpo and grpo go together",
-            "has(self.grpo) == (has(self.task) && self.task == 'grpo')",
-            lambda spec: (spec.grpo is not None) == (spec.task == "grpo"),
-        ),
-        at_most_one("prompt_learning", "lora"),
-        Rule(
-            "data.mock",
-            "mock data needs task: pretrain and training.maxSteps",
-            "!has(self.data.mock) || !self.data.mock"
-            " || (has(self.task) && self.task == 'pretrain' && has(self.training) && has(self.training.maxSteps))",
-            lambda spec: not spec.data.mock or (spec.task == "pretrain" and spec.training.max_steps),
-        ),
-        Rule(
-            "training.precision",
-            "a t4 has no bf16; use fp16-mixed",
-            "!(has(self.resources) && has(self.resources.gpu) && has(self.resources.gpu.type)"
-            " && self.resources.gpu.type == 't4' && has(self.training) && has(self.training.precision)"
-            " && self.training.precision == 'bf16-mixed')",
-            lambda spec: (
-                not (spec.resources.gpu and spec.resources.gpu.type == "t4" and spec.training.precision == "bf16-mixed")
-            ),
-        ),
-        _needs_validation("evaluation.everySteps", "", lambda spec: spec.evaluation.every_steps),
-        _needs_validation("evaluation.earlyStopping", "", lambda spec: spec.evaluation.early_stopping),
-        _needs_validation("evaluation.generate", "", lambda spec: spec.evaluation.generate),
-        _needs_validation("checkpoints.keepBest", "> 0", lambda spec: spec.checkpoints.keep_best),
-        _needs_validation("output.export", "== 'best'", lambda spec: spec.output.export == "best"),
-        Rule(
-            "output.export",
-            "the best weights are read from a checkpoint, so checkpoints must be enabled",
-            "!has(self.output.export) || self.output.export != 'best' || !has(self.checkpoints)"
-            " || !has(self.checkpoints.enabled) || self.checkpoints.enabled",
-            lambda spec: spec.output.export != "best" or spec.checkpoints.enabled,
-        ),
-    )
+    rules = SPEC_RULES
 
     def model_post_init(self, _: object) -> None:
         if self.grpo and self.grpo.uses_vllm:
@@ -139,15 +78,27 @@ class Spec(Section):
 
     @property
     def kind(self) -> TaskKind:
-        return TASK_KINDS[self.task]
+        return SCORING_KINDS[self.evaluation.task] if self.task == "evaluate" else TASK_KINDS[self.task]
+
+    @property
+    def is_untold(self) -> bool:
+        """Whether the trainer has yet to tell how the rows are scored."""
+        return self.task == "evaluate" and not self.evaluation.task
+
+    @property
+    def scored_task(self) -> str:
+        """Whose rows and metrics it uses."""
+        return (self.evaluation.task or "sft") if self.task == "evaluate" else self.task
 
     @property
     def freezes_model(self) -> bool:
-        return self.lora is not None or self.prompt_learning is not None
+        return self.lora is not None or self.prompt_learning is not None or not self.kind.trains
 
     @property
     def writes_whole_model(self) -> bool:
         """A classifier's labels are in its config, which an adapter does not have, so by default it is merged."""
+        if not self.kind.trains:
+            return False
         if self.lora and self.kind.classifies and "merge" not in self.lora.model_fields_set:
             return True
         return self.lora.merge if self.lora else not self.freezes_model
@@ -170,10 +121,24 @@ class Spec(Section):
         return self.reference_model[1] if self.reference_model and not self.preference else None
 
     @property
-    def functions(self) -> dict[str, str]:
-        """The user's own code, by the paths of the fields that name it."""
+    def reward_functions(self) -> dict[str, str]:
         rewards = enumerate(self.grpo.rewards if self.grpo else ())
         return {f"grpo.rewards[{number}].function": each.function for number, each in rewards if each.function}
+
+    @property
+    def scoring_functions(self) -> dict[str, str]:
+        stated = self.evaluation.generate.functions if self.evaluation.generate and self.kind.has_answers else None
+        return {f"evaluation.generate.functions[{number}]": each for number, each in enumerate(stated or ())}
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """All of the user's own code, by the paths of the fields that name it."""
+        return self.reward_functions | self.scoring_functions
+
+    @property
+    def sources_for_functions(self) -> set[str]:
+        """Those of which scoring functions may be given a row."""
+        return {each.source for each in self.data.validation or self.data.train or () if self.scoring_functions}
 
     @property
     def new_tokens(self) -> int:
@@ -182,11 +147,13 @@ class Spec(Section):
 
     @property
     def compiles(self) -> bool:
-        return self.resources.gpu is not None if self.training.compile is None else self.training.compile
+        pays = self.resources.gpu is not None and self.kind.trains
+        return pays if self.training.compile is None else self.training.compile
 
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
-        sources += [self.reference_model[1].source] if self.reference_model else []
+        other = self.reference_model[1] if self.reference_model else None
+        sources += filter(None, [other and other.source, other and other.adapter])
         sources += filter(None, [self.data.template_location, *self.functions.values()])
         prompts = self.prompt_learning.restore_from if self.prompt_learning else None
         sources += filter(None, [self.lora and self.lora.start])

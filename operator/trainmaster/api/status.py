@@ -77,12 +77,24 @@ class RefusedEdit(Record):
     message: str = Field(description="Why, and what to change.")
 
 
+class Source(Record):
+    job: str = Field(description="The TrainingJob that job:// names.")
+    model: str | None = Field(None, description="Its whole model, if it left one.")
+    adapter: str | None = Field(None, description="Its adapter, if it left one.")
+    commits: dict[str, str] = Field({}, description="What each of those folders held when it was pinned.")
+    spec: Json = Field({}, description="The parts of its spec that follow its result. Secrets only by their names.")
+    outdated: bool | None = Field(
+        None, description="It has been trained again since. This job keeps to what it pinned."
+    )
+
+
 class Status(TrainerStatus):
     observed_generation: int = Field(-1, description="The generation that this status describes.")
     phase: Phase = Field("Pending", description="Where the job is in its life.")
     reason: str = Field("Created", description="What is happening or what went wrong, in one word.")
     message: str = Field("", description="What is happening, or what went wrong and what to change.")
     conditions: list[Condition] = Field([], description="For kubectl wait and GitOps tools.")
+    sources: list[Source] | None = Field(None, description="What each job that this one names had committed.")
     attempts: list[Attempt] = Field([], description="The last ten attempts, oldest first.")
     preparation: Preparation | None = Field(None, description="The last run of the pod that does what needs no GPU.")
     not_prepared: str | None = Field(None, description="What preparation left out, and why.")

@@ -1,6 +1,6 @@
 """What each value of `spec.task` means. The planner and the trainer ask this table, and never compare task names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmaster.api.placement import Engine
 
@@ -15,6 +15,8 @@ class TaskKind:
     has_row_formats: bool = True  # whether data.format chooses among them
     has_dropout: bool = True
     has_answers: bool = True  # that the model can be asked for, and scored on
+    scores: tuple[str, ...] = ("loss",)  # of validation
+    trains: bool = True
     learning_rate: float = 5e-6  # the defaults
     adapter_learning_rate: float = 1e-4
     scratch_learning_rate: float | None = None  # from random weights, if that differs
@@ -22,7 +24,13 @@ class TaskKind:
 
 TASK_KINDS = {
     "sft": TaskKind(),
-    "pretrain": TaskKind(reads_documents=True, takes_encoders=True, has_answers=False, scratch_learning_rate=3e-4),
+    "pretrain": TaskKind(
+        reads_documents=True,
+        takes_encoders=True,
+        has_answers=False,
+        scores=("loss", "maskedLoss", "sentenceOrderLoss"),
+        scratch_learning_rate=3e-4,
+    ),
     # Prompts are learned for the model as it will be used.
     "prompt-learning": TaskKind(engines=("fsdp2",), has_dropout=False, has_answers=False),
     # Dropout would make the model differ from its own reference.
@@ -31,18 +39,25 @@ TASK_KINDS = {
         examples_per_row=2,
         has_row_formats=False,
         has_dropout=False,
+        scores=("loss", "preferenceLoss", "sftLoss", "rewardAccuracy", "rewardMargin"),
         learning_rate=1e-6,
         adapter_learning_rate=1e-5,
     ),
-    "grpo": TaskKind(engines=("fsdp2",), has_dropout=False, learning_rate=1e-6, adapter_learning_rate=1e-5),
-    "distill": TaskKind(engines=("fsdp2",)),
+    "grpo": TaskKind(engines=("fsdp2",), has_dropout=False, scores=(), learning_rate=1e-6, adapter_learning_rate=1e-5),
+    "distill": TaskKind(engines=("fsdp2",), scores=("loss", "softLoss", "hardLoss")),
     "classify": TaskKind(
         engines=("fsdp2",),
         takes_encoders=True,
         classifies=True,
         has_answers=False,
         has_row_formats=False,
+        scores=("loss", "accuracy", "macroF1"),
         learning_rate=2e-5,
         adapter_learning_rate=2e-4,
     ),
+}
+# task: evaluate reads rows and scores them as one of the others does. Until that is told, it takes any model.
+SCORING_KINDS: dict[str | None, TaskKind] = {
+    name: replace(kind, engines=("fsdp2",), has_dropout=False, trains=False)
+    for name, kind in (*TASK_KINDS.items(), (None, TaskKind(takes_encoders=True)))
 }

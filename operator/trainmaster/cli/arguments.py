@@ -10,17 +10,24 @@ import typer
 
 from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.manifest import load_job
+from trainmaster.api.manifest import load_jobs
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.site import Sites
+from trainmaster.local.pipeline import in_order
+from trainmaster.reconcile.sources import expected_job
 
 INVALID = 2
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A TrainingJob manifest.", show_default=False)]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Change a field below spec, as in training.maxSteps=5."),
+    typer.Option(
+        "--set",
+        metavar="PATH=VALUE",
+        help="Change a field below spec, as in training.maxSteps=5. With NAME: before it, in that job alone.",
+    ),
 ]
+JobName = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which job, in a file of several.")]
 Volumes = Annotated[
     list[str] | None,
     typer.Option("--volume", metavar="CLAIM=DIR", help="The folder that stands for pvc://CLAIM."),
@@ -48,11 +55,27 @@ def fail_with(failure: Failure) -> NoReturn:
     fail(failure.message, INVALID if failure.reason is Reason.INVALID_SPEC else 1)
 
 
-def read_job(file: Path, settings: list[str] | None) -> TrainingJob:
+def read_jobs(file: Path, settings: list[str] | None, only: str | None) -> list[TrainingJob]:
+    """In the order in which they can run."""
     try:
-        return load_job(file, settings or ())
-    except InvalidManifest as problems:
+        return in_order(load_jobs(file, settings or ()), only)
+    except (InvalidManifest, Failure) as problems:
         fail(str(problems), INVALID)
+
+
+def as_expected(job: TrainingJob, jobs: list[TrainingJob], by_shape: bool) -> TrainingJob:
+    """With the folders that its sources will write, or `by_shape` the models that those start from."""
+    try:
+        return expected_job(job, {each.metadata.name: each for each in jobs}, by_shape) or job
+    except Failure as failure:
+        fail(f"In job {job.metadata.name}: {failure.message}", INVALID)
+
+
+def read_job(file: Path, settings: list[str] | None, name: str | None, by_shape: bool = False) -> TrainingJob:
+    if len(jobs := read_jobs(file, settings, name)) > 1 and not name:
+        names = ", ".join(each.metadata.name for each in jobs)
+        fail(f"{file} holds several TrainingJobs. Say which is meant with --job: {names}", INVALID)
+    return [as_expected(each, jobs, by_shape) for each in jobs][-1]
 
 
 def read_sites(file: Path | None) -> Sites:

@@ -13,11 +13,14 @@ from trainmaster.api.inputs import Model
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure
 from trainmaster.api.report import Plan
+from trainmaster.api.spec import Spec
+from trainmaster.api.trials import trials_of
 from trainmaster.api.units import format_bytes
 from trainmaster.cli.arguments import (
     INVALID,
     File,
     Format,
+    JobName,
     Settings,
     Style,
     Values,
@@ -31,6 +34,8 @@ from trainmaster.planning.advice import fewest_gpus, refusal
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.shapes import Shape
+from trainmaster.planning.sweeps import plan_trials
+from trainmaster.planning.verdict import Verdict
 from trainmaster.reconcile.attempts import spec_on_devices
 from trainmaster.rendering.namespace import Namespace
 
@@ -54,6 +59,14 @@ def _stored_shape(model: Model, volumes: dict[str, str]) -> Shape | None:
         fail(f"spec.model.source: {file} cannot be read as a config ({error}).", INVALID)
     except Failure as failure:
         fail(failure.message, INVALID)
+
+
+def _planner_at_hand(spec: Spec, folders: dict[str, str]) -> Planner:
+    planner = Planner.of(spec)
+    teacher = _stored_shape(Model(source=spec.resident_model.source), folders) if spec.resident_model else None
+    return replace(
+        planner, shape=_stored_shape(spec.model, folders) or planner.shape, teacher=teacher or planner.teacher
+    )
 
 
 def _layout(plan: Plan) -> str:
@@ -116,22 +129,23 @@ def plan(
     suggest: Annotated[bool, typer.Option("--suggest", help="List the fewest GPUs of each type that fit.")] = False,
     style: Format = Style.text,
     values: Values = None,
+    name: JobName = None,
 ) -> None:
     """Check a job and choose its layout, offline. Exits with 1 if it does not fit."""
-    job = read_job(file, settings)
+    job, folders = read_job(file, settings, name, by_shape=True), read_volumes(volumes, [])
+    planned: list[tuple[Planner, Verdict]] = []
+
+    def plan_one(spec: Spec) -> Verdict:
+        planner = _planner_at_hand(spec, folders)
+        planned.append((planner, planner.verdict()))
+        return planned[-1][1]
+
     try:
-        planner = Planner.of(spec_on_devices(job.spec, Namespace(read_sites(values).of(job.metadata.namespace))))
+        spec = spec_on_devices(job.spec, Namespace(read_sites(values).of(job.metadata.namespace)))
+        verdict = plan_trials(spec, plan_one)
     except Failure as failure:
         fail(failure.message, INVALID)
-    spec, folders = planner.spec, read_volumes(volumes, [])
-    teacher = _stored_shape(Model(source=spec.resident_model.source), folders) if spec.resident_model else None
-    planner = replace(
-        planner, shape=_stored_shape(spec.model, folders) or planner.shape, teacher=teacher or planner.teacher
-    )
-    try:
-        verdict = planner.verdict()
-    except Failure as failure:
-        fail(failure.message, INVALID)
+    planner = next(each for each, own in planned if own.plan.memory_bytes == verdict.plan.memory_bytes)
     problem = None if verdict.fits else refusal(planner, verdict).message
     kinds = CARDS if suggest and verdict.plan.memory_bytes else ()
     options = {kind: found.verdict().plan for kind in kinds if (found := fewest_gpus(planner, kind))}
@@ -143,6 +157,8 @@ def plan(
         )
         typer.echo(json.dumps(answer, indent=2))
     else:
+        if trials := trials_of(spec):
+            typer.echo(f"Sweep        {len(trials)} trials. Memory is the heaviest one's; time and disk are for all")
         _show(planner, verdict.plan)
         for number, (kind, each) in enumerate(options.items()):
             cost = f"{each.gpu_hours:>9,g} GPU-hours  " if each.gpu_hours is not None else ""

@@ -14,6 +14,7 @@ from trainmaster.cli.arguments import (
     INVALID,
     DefaultImage,
     File,
+    JobName,
     Settings,
     Values,
     fail,
@@ -47,9 +48,10 @@ def render(
     ] = None,
     trainer_image: DefaultImage = DEFAULT_IMAGE,
     values: Values = None,
+    name: JobName = None,
 ) -> None:
     """Print what the operator would create for the job's preparation, if it has one, and its first attempt."""
-    job = read_job(file, [*(settings or ()), *([f"runPolicy.launcher={launcher}"] if launcher else [])])
+    job = read_job(file, [*(settings or ()), *([f"runPolicy.launcher={launcher}"] if launcher else [])], name)
     namespace = Namespace(read_sites(values).of(job.metadata.namespace))
     job = namespace.site.with_defaults(job)
     try:

@@ -17,17 +17,21 @@ from trainmaster.api.status import Status
 from trainmaster.cli.arguments import (
     INVALID,
     File,
+    JobName,
     Settings,
     Volumes,
+    as_expected,
     fail,
     fail_with,
     read_job,
+    read_jobs,
     read_volumes,
     require_extra,
 )
 from trainmaster.cli.plan import describe_plan
 from trainmaster.logstream import LogStream
-from trainmaster.reconcile.model import Decision
+from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.model import Cluster, Decision, OtherJob
 
 app = typer.Typer()
 
@@ -52,15 +56,19 @@ def run(
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Slurm: return once the job is submitted.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Slurm: print the batch script only.")] = False,
+    name: JobName = None,
 ) -> None:
-    """Train on this machine, or on Slurm. Ctrl-C saves and stops a local run; the same command resumes."""
-    job = read_job(file, settings)
-    folders = read_volumes(volumes, job.spec.claims())
+    """Train on this machine, or on Slurm. Ctrl-C saves and stops a local run; the same command resumes.
+
+    The jobs of a file run one after another, each after those that it names.
+    """
     if executor is Executor.local:
         if any((account, partition, time, container_image, mounts, detach, dry_run)):
             fail("These options are for Slurm. Add --executor slurm.", INVALID)
-        train_here(job, folders)
+        _run_pipeline(read_jobs(file, settings, name), volumes)
         return
+    job = read_job(file, settings, name)
+    folders = read_volumes(volumes, job.spec.claims())
     if not (account and time):
         fail("--executor slurm needs --account and --time.", INVALID)
     require_extra("nemo", "nemo_run")
@@ -77,14 +85,14 @@ def run(
 
 
 @app.command()
-def prepare(file: File, settings: Settings = None, volumes: Volumes = None) -> None:
+def prepare(file: File, settings: Settings = None, volumes: Volumes = None, name: JobName = None) -> None:
     """Do all that needs no GPU: check credentials, output and fit, and tokenize every row for the run to find."""
-    job = read_job(file, settings)
+    job = read_job(file, settings, name)
     _prepare_here(job, read_volumes(volumes, job.spec.claims()))
 
 
 def _prepare_here(job: TrainingJob, folders: dict[str, str]) -> None:
-    status = _run_here(job, folders, only_prepare=True)
+    status = _unless_failed(_run_here(job, folders, only_prepare=True))
     typer.echo(f"Prepared: {status.message}" + (f"\n{describe_plan(status.plan)}" if status.plan else ""))
 
 
@@ -99,17 +107,47 @@ def _prepare_for_slurm(job: TrainingJob, folders: dict[str, str], in_container: 
     _prepare_here(job, folders)
 
 
+def _run_pipeline(jobs: list[TrainingJob], volumes: list[str] | None) -> None:
+    """As in a cluster, a job that fails holds up only those that name it."""
+    expected = [as_expected(job, jobs, by_shape=True) for job in jobs]
+    folders = read_volumes(volumes, list(dict.fromkeys(claim for job in expected for claim in job.spec.claims())))
+    if len(jobs) == 1:
+        return train_here(jobs[0], folders)
+    for job in expected:
+        try:
+            admit_job(job, Cluster(ephemeral_pods=False), Status())
+        except Failure as failure:
+            fail_with(Failure(failure.reason, f"In job {job.metadata.name}: {failure.message}"))
+    ended: dict[str, OtherJob] = {}
+    for job in jobs:
+        typer.echo(f"--- Job {job.metadata.name}")
+        status = _run_here(job, folders, others=ended)
+        typer.echo(_ending(status), err=status.phase == "Failed")
+        ended[job.metadata.name] = OtherJob(job, status, job.metadata.generation)
+    if failed := [name for name, each in ended.items() if each.phase == "Failed"]:
+        fail(f"Of {len(jobs)} jobs, these failed: {', '.join(failed)}")
+    return None
+
+
 def train_here(job: TrainingJob, folders: dict[str, str]) -> None:
-    status = _run_here(job, folders)
-    typer.echo(f"Succeeded: {status.message}{_page_of(status)}")
+    typer.echo(_ending(_unless_failed(_run_here(job, folders))))
 
 
-def _page_of(status: Status) -> str:
-    return f" The report is {status.report_page}" if status.report_page else ""
+def _ending(status: Status) -> str:
+    word = f"Failed ({status.reason})" if status.phase == "Failed" else "Succeeded"
+    return f"{word}: {status.message}" + (f" The report is {status.report_page}" if status.report_page else "")
 
 
-def _run_here(job: TrainingJob, folders: dict[str, str], only_prepare: bool = False) -> Status:
-    """Returns only if it went well."""
+def _unless_failed(status: Status) -> Status:
+    if status.phase == "Failed":
+        fail_with(Failure(Reason(status.reason), _ending(status)))
+    return status
+
+
+def _run_here(
+    job: TrainingJob, folders: dict[str, str], only_prepare: bool = False, others: dict[str, OtherJob] | None = None
+) -> Status:
+    """Exits if it is stopped."""
     from trainmaster.cli.display import ProgressDisplay
     from trainmaster.local.runner import run_locally
 
@@ -137,11 +175,9 @@ def _run_here(job: TrainingJob, folders: dict[str, str], only_prepare: bool = Fa
                 elif event.reason == Reason.SUSPENDED:
                     display.log("Saving and stopping. Press Ctrl-C again to stop without saving.")
 
-        status = run_locally(job, folders, show, display.log, interrupted, only_prepare)
-    if status.phase == "Suspended":
+        status = run_locally(job, folders, show, display.log, interrupted, only_prepare, others)
+    if status.phase == "Suspended" or (interrupted.is_set() and others is not None):
         fail("Stopped. Run the same command to resume." if interrupted.is_set() else status.message)
-    if status.phase == "Failed":
-        fail_with(Failure(Reason(status.reason), f"Failed ({status.reason}): {status.message}{_page_of(status)}"))
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return status

@@ -16,6 +16,7 @@ from trainmaster.cli.arguments import (
     INVALID,
     File,
     Format,
+    JobName,
     Settings,
     Style,
     Volumes,
@@ -72,9 +73,10 @@ def preview(
     volumes: Volumes = None,
     count: Annotated[int, typer.Option("--count", "-n", min=0, help="Examples to show of each source.")] = 3,
     style: Format = Style.text,
+    name: JobName = None,
 ) -> None:
     """Read all the data, and show the first examples with what is trained on marked."""
-    spec = read_job(file, settings).spec
+    spec = read_job(file, settings, name, by_shape=True).spec
     folders = read_volumes(volumes, [location.root for location in spec.inputs() if location.scheme == "pvc"])
     found = call_tool("preview", spec, folders, count)
     if style is Style.json:
@@ -120,10 +122,25 @@ def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or a row as JSON without its answer.")],
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the learned prompts to use.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    step: Annotated[int | None, typer.Option(min=1, help="Use that step's checkpoint.")] = None,
     volumes: Volumes = None,
 ) -> None:
     """Try a finished job's result. The prompt is framed as the training rows were, and decoding is greedy."""
-    typer.echo(printable(call_tool("generate", output, prompt, task, max_tokens, read_volumes(volumes, []))))
+    typer.echo(printable(call_tool("generate", output, prompt, task, max_tokens, read_volumes(volumes, []), step)))
+
+
+@app.command()
+def export(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT_DIR", help="A job's output.location, or a checkpoint.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder: a path, pvc:// or s3://.")],
+    step: Annotated[int | None, typer.Option(min=1, help="Default: the latest that is kept.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")] = False,
+    volumes: Volumes = None,
+) -> None:
+    """Write the model or adapter of a kept checkpoint. It needs no GPU, and the job may still be running."""
+    if Location.parse(to).scheme not in ("", "pvc", "s3"):
+        fail("--to: must be a path, pvc://claim/path or s3://bucket/path", INVALID)
+    typer.echo(printable(call_tool("export", output, step, to, merge, read_volumes(volumes, []))))
 
 
 @app.command()

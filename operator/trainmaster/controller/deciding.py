@@ -11,13 +11,16 @@ from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import validate_job
 from trainmaster.api.site import QUEUE_LABEL, Sites
 from trainmaster.api.status import Status
+from trainmaster.controller import revisions
 from trainmaster.controller.children import why_invalid
 from trainmaster.controller.cluster_reader import ClusterReader
+from trainmaster.controller.graph import JobGraph
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.attempts import next_status
 from trainmaster.reconcile.edits import accepted_digest, last_good_job
 from trainmaster.reconcile.model import Cluster, Decision, Observed, Obstacle
 from trainmaster.reconcile.reconciler import reconcile, refuse_unreadable
+from trainmaster.reconcile.sources import resolve
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.pod import TrainerImage
 
@@ -25,6 +28,7 @@ from trainmaster.rendering.pod import TrainerImage
 @dataclass(frozen=True)
 class Decider:
     kube: api.Kube
+    graph: JobGraph
     reader: ClusterReader
     sites: Sites
     default_image: TrainerImage
@@ -32,6 +36,9 @@ class Decider:
     def decide(self, body: Json, before: Status, observed: Observed, now: datetime, may_read: bool) -> Decision:
         document = {key: body[key] for key in ("apiVersion", "kind", "metadata", "spec")}
         site = self.sites.of(body["metadata"]["namespace"])
+        observed = replace(
+            observed, others=self.graph.others_of(body), accepted_pod=revisions.read(self.kube, body, before)
+        )
         try:
             decide = partial(reconcile, job := site.with_defaults(validate_job(document)), before)
         except InvalidManifest as problems:
@@ -39,7 +46,8 @@ class Decider:
         decision = decide(observed, now)
         if not (decision.needs_cluster and may_read):
             return decision
-        specs = [each.spec for each in (job, last_good_job(document, before)) if each]
+        job = job and resolve(job, before, observed.others).job
+        specs = [each.spec for each in (job, last_good_job(document, before, observed.accepted_pod)) if each]
         queue = body["metadata"].get("labels", {}).get(QUEUE_LABEL) or site.queue
         cluster = self.reader.cluster(body["metadata"]["namespace"], specs, queue)
         decision = decide(replace(observed, cluster=cluster), now)

@@ -12,6 +12,7 @@ import aiohttp
 from trainmaster.api.base import Json
 from trainmaster.api.site import Sites
 from trainmaster.controller.cache import Entry
+from trainmaster.controller.graph import JobGraph
 from trainmaster.controller.metrics import QUEUE_DEPTH, RECONCILE_ERRORS, RECONCILE_SECONDS
 from trainmaster.controller.observe import read_child, read_pod
 from trainmaster.controller.polling import fetch_report, polling_session
@@ -43,7 +44,8 @@ class Settings:
 class Controller:
     def __init__(self, settings: Settings, kube: Kube, may_act: Callable[[], bool]) -> None:
         self._settings, self._may_act = settings, may_act
-        self._syncer = Syncer(kube, settings.trainer_image, settings.policy, settings.sites)
+        self._graph = JobGraph(kube)
+        self._syncer = Syncer(kube, self._graph, settings.trainer_image, settings.policy, settings.sites)
         self._threads = ThreadPoolExecutor(WORKERS, thread_name_prefix="sync")
         self._entries: defaultdict[str, Entry] = defaultdict(Entry)
         self._unconfirmed: set[str] = set()
@@ -56,10 +58,19 @@ class Controller:
     def job_changed(self, body: Json, deleted: bool) -> None:
         uid = body["metadata"]["uid"]
         if deleted:
-            self._entries.pop(uid, None)
+            self._forget(body)
         else:
-            if self._entries[uid].remember_job(body):
+            self._remember(self._entries[uid], body)
+
+    def _remember(self, entry: Entry, body: Json) -> None:
+        if entry.remember_job(body) and entry.job:
+            for uid in (body["metadata"]["uid"], *self._graph.note(entry.job)):
                 self._queue.add(uid)
+
+    def _forget(self, body: Json) -> None:
+        self._entries.pop(body["metadata"]["uid"], None)
+        for uid in self._graph.note(body, deleted=True):
+            self._queue.add(uid)
 
     def child_changed(self, body: Json, deleted: bool) -> None:
         uid, child = body["metadata"]["labels"][UID_LABEL], read_child(body)
@@ -99,12 +110,10 @@ class Controller:
                 self._threads, self._syncer.sync, entry.job, entry.copy(), uid in self._unconfirmed
             )
         self._unconfirmed.discard(uid)
-        if result.job is None:
-            self._entries.pop(uid, None)
+        if result.job is None or uid not in self._entries:
+            self._forget(entry.job)
             return
-        # One more reconcile follows each write, since a reconcile takes one step.
-        if entry.remember_job(result.job):
-            self._queue.add(uid)
+        self._remember(entry, result.job)  # one more reconcile follows each write, since a reconcile takes one step
         if result.created:
             entry.children.setdefault(result.created.uid, result.created)
         entry.refusals |= result.refusals

@@ -9,11 +9,13 @@ from trainmaster import kube as api
 from trainmaster.api.base import Json
 from trainmaster.api.site import Sites
 from trainmaster.api.status import Status
+from trainmaster.controller import revisions
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.children import create, delete, observe, refresh
 from trainmaster.controller.cluster_reader import ClusterReader
 from trainmaster.controller.deciding import Decider
 from trainmaster.controller.events import EventRecorder
+from trainmaster.controller.graph import JobGraph
 from trainmaster.controller.observe import read_child
 from trainmaster.reconcile.model import Child, Decision, Obstacle
 from trainmaster.reconcile.policy import Policy
@@ -33,10 +35,12 @@ class SyncResult:
 
 
 class Syncer:
-    def __init__(self, kube: api.Kube, default_image: TrainerImage, policy: Policy, sites: Sites) -> None:
+    def __init__(
+        self, kube: api.Kube, graph: JobGraph, default_image: TrainerImage, policy: Policy, sites: Sites
+    ) -> None:
         self._kube, self._default_image = kube, default_image
         self._cluster_reader = ClusterReader(kube, policy, sites)
-        self._decider = Decider(kube, self._cluster_reader, sites, default_image)
+        self._decider = Decider(kube, graph, self._cluster_reader, sites, default_image)
         self._events = EventRecorder(kube)
         self._service_pool = ThreadPoolExecutor(4, thread_name_prefix="service")
 
@@ -81,6 +85,9 @@ class Syncer:
         objects = render_attempt(job, decision.status, image, decision.namespace) if job and decision.create else []
         # A Service or a PodGroup runs nothing, so unlike the child it need not wait until its attempt is recorded.
         early = [self._service_pool.submit(create, self._kube, each) for each in objects[:-1]]
+        accepted = decision.status.accepted_digest
+        if job and accepted == job.spec.pod_digest() and (accepted != before.accepted_digest or decision.create):
+            revisions.keep(self._kube, body, job)
         if decision.status != before:
             stored = self._kube.replace_status(api.TRAINING_JOBS, body, decision.status.to_json())
             if stored is None:
@@ -90,6 +97,8 @@ class Syncer:
                     else self._sync(body, entry, True)
                 )
             body = stored
+        if before.accepted_digest and before.accepted_digest != accepted:
+            revisions.discard(self._kube, body, before.accepted_digest)
         last = decision.status.last_attempt
         result = SyncResult(body, decision.wake_at, last_attempt=last.key if last else None, stale=stale)
         for child in decision.delete:

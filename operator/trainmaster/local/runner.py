@@ -11,7 +11,7 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
 from trainmaster.local.processes import LocalAttempt
 from trainmaster.reconcile.attempts import spec_on_devices
-from trainmaster.reconcile.model import Cluster, Decision, Observed
+from trainmaster.reconcile.model import Cluster, Decision, Observed, OtherJob
 from trainmaster.reconcile.reconciler import reconcile
 
 _TICK_SECONDS = 0.2
@@ -29,8 +29,12 @@ def run_locally(
     log: Callable[[str], None],
     interrupted: threading.Event,
     only_prepare: bool = False,
+    others: dict[str, OtherJob] | None = None,
 ) -> Status:
-    """Returns once the job has succeeded, failed or, after `interrupted` is set, saved and stopped."""
+    """Returns once the job has succeeded, failed or, after `interrupted` is set, saved and stopped.
+
+    `others`: the jobs that it names, which have ended.
+    """
     job = job.model_copy(update={"metadata": job.metadata.model_copy(update={"uid": str(uuid.uuid4())})})
     job = _with_policy(job, prepare="always", suspend=False) if only_prepare else job
     cluster = Cluster(serves_pytorchjob=True, claims=dict.fromkeys(volumes, ("ReadWriteMany",)), ephemeral_pods=False)
@@ -44,6 +48,7 @@ def run_locally(
                 pods=attempt.pods() if attempt else (),
                 report=attempt.report() if attempt and status.live_attempt else None,
                 cluster=cluster,
+                others=others or {},
             )
             decision = reconcile(
                 _with_policy(job, suspend=True) if interrupted.is_set() else job, status, observed, datetime.now(UTC)
@@ -56,10 +61,10 @@ def run_locally(
                 return status
             if attempt and (decision.delete or status.phase == "Failed") and not attempt.stopping:
                 attempt.stop()
-            if decision.create:
+            if decision.create and decision.job:
                 if attempt:
                     attempt.close()
-                placed = job.model_copy(update={"spec": spec_on_devices(job.spec, cluster.namespace)})
+                placed = job.model_copy(update={"spec": spec_on_devices(decision.job.spec, cluster.namespace)})
                 attempt = LocalAttempt(placed, status, volumes, log)
             time.sleep(_TICK_SECONDS)
     finally:

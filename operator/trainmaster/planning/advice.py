@@ -79,7 +79,7 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
         rollouts = spec.grpo.rollouts.model_copy(update={"engine": "vllm"})
         if helps(Spec.model_validate(spec.stated() | {"grpo": spec.grpo.stated() | {"rollouts": rollouts.stated()}})):
             yield "write the answers on GPUs of their own (grpo.rollouts.engine: vllm)"
-    if spec.kind.reads_documents or spec.prompt_learning:
+    if spec.kind.reads_documents or spec.prompt_learning or not spec.kind.trains:
         return
     if not spec.lora and helps(spec.model_copy(update={"lora": Lora()})):
         yield "train an adapter (lora: {})"

@@ -12,13 +12,26 @@ _NOT_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".txt", ".md"
 
 
 def ineffective_fields(spec: Spec) -> list[str]:
-    found = (*_of_data(spec), *_of_the_recipe(spec), *_of_pods(spec))
+    found = (*_of_scoring(spec), *_of_data(spec), *_of_the_recipe(spec), *_of_pods(spec))
     return [f"spec.{field} has no effect: {why}." for field, why in found][:4]
 
 
 def _changed(section: Section, *names: str) -> list[str]:
     """Those that differ from their defaults."""
     return [to_camel(name) for name in names if getattr(section, name) != type(section).model_fields[name].default]
+
+
+def _of_scoring(spec: Spec) -> Iterator[tuple[str, str]]:
+    if spec.kind.trains:
+        return
+    of_training = {
+        "training": ("max_steps", "epochs", "loss_scale", "activation_checkpointing"),
+        "evaluation": ("every_steps", "early_stopping"),
+        "output": ("export",),
+    }
+    fields = [f"{part}.{name}" for part, names in of_training.items() for name in _changed(getattr(spec, part), *names)]
+    fields += [part for part in ("optimizer", "checkpoints", "profiling") if part in spec.model_fields_set]
+    yield from ((field, "task: evaluate trains nothing") for field in fields)
 
 
 def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
@@ -36,7 +49,7 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
         # A template that is given to a language model is at least exported with it.
         for name in _changed(data, "format_options", "special_tokens", *(["chat_template"] * spec.kind.classifies)):
             yield f"data.{name}", f"task: {spec.task} reads no chats"
-    if data.labels and not spec.kind.classifies:
+    if data.labels and not (spec.kind.classifies or spec.is_untold):
         yield "data.labels", f"task: {spec.task} has no classes"
     if data.train and len(data.train) == 1 and data.train[0].weight:
         yield "data.train[0].weight", "there is only one source"

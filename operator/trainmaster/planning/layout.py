@@ -58,7 +58,7 @@ def stated_layout(spec: Spec) -> Layout:
 def _leaves_ranks_idle(spec: Spec, layout: Layout) -> bool:
     """FSDP2 balances examples of any length by their tokens, so there a remainder costs little."""
     remainder = spec.training.global_batch_size % (spec.resources.ranks // layout.model_ranks)
-    return remainder > 0 and (layout.engine == "megatron" or spec.kind.reads_documents)
+    return remainder > 0 and spec.kind.trains and (layout.engine == "megatron" or spec.kind.reads_documents)
 
 
 def layout_works(spec: Spec, layout: Layout, shape: Shape) -> bool:
@@ -105,7 +105,7 @@ def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
     gpu, model = spec.resources.gpu, spec.model
     if layout.engine == "fsdp2" and (names := _megatron_only(spec)):
         yield f"parallelism.{names[0]}", "only the megatron engine has it. Set parallelism.engine, or leave this out."
-    if spec.freezes_model and layout.engine == "megatron":
+    if spec.freezes_model and spec.kind.trains and layout.engine == "megatron":
         method = "LoRA" if spec.lora else "prompt learning"
         yield "parallelism.engine", f"{method} runs on the fsdp2 engine only. Use fsdp2."
     if spec.lora and spec.lora.quantize and spec.training.precision == "fp8-mixed":
@@ -144,9 +144,9 @@ def _model_conflicts(spec: Spec, layout: Layout, shape: Shape) -> Iterator[tuple
         yield "training.precision", "on fsdp2, fp8-mixed has no form for GPT-2's layers. Use bf16-mixed, or megatron."
     if shape.architecture.is_encoder and not spec.kind.takes_encoders:
         yield "task", f"a {shape.kind} model cannot write text. Use pretrain or classify."
-    if shape.architecture.only_classifies and not spec.kind.classifies:
+    if shape.architecture.only_classifies and not (spec.kind.classifies or spec.is_untold):
         yield "task", f"a {shape.kind} model is not pre-trained here. Use classify."
-    if shape.architecture.is_encoder and spec.lora and not spec.kind.classifies:
+    if shape.architecture.is_encoder and spec.lora and not (spec.kind.classifies or spec.is_untold):
         yield "lora", "it adapts causal models and classifiers only. Leave it out."
     if shape.architecture.is_encoder and spec.kind.classifies and layout.tensor > 1:
         yield "parallelism.tensor", "an encoder that classifies is sharded, not split. Use 1."

@@ -174,7 +174,23 @@ def _sampling(work: Workload, choice: Choice) -> Footprint:
     )
 
 
+def _scoring(work: Workload, choice: Choice) -> Footprint:
+    """A forward pass keeps nothing from one block to the next."""
+    shape, size, tokens = work.shape, work.number_bytes, work.tokens_per_micro_batch(choice)
+    held, is_sharded = _ParameterCounts.of(work, choice.layout), work.spec.resources.ranks > choice.layout.replicate
+    gathered = size * (held.whole if choice.keep_gathered else 2 * held.root + 3 * held.block) * is_sharded
+    return _resting(work, choice.layout)._replace(
+        gradients=0,
+        optimizer=0,
+        activations=tokens * size * (3 * shape.ffn + 8 * shape.hidden),
+        logits=_head(work, tokens, 1)[0],
+        gathered=gathered + _restored_bytes(work),
+    )
+
+
 def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
+    if not work.spec.kind.trains:
+        return [_scoring(work, choice)]
     shape, layout, size = work.shape, choice.layout, work.number_bytes
     shards, micro_batches = work.data_parallel(layout) // layout.replicate, work.micro_batches(choice)
     block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)

@@ -6,6 +6,7 @@ from trainmaster.api.inputs import Model
 from trainmaster.api.placement import Engine
 from trainmaster.api.reasons import Failure
 from trainmaster.api.recipe import Precision
+from trainmaster.api.scores import check_scores
 from trainmaster.api.spec import Spec
 from trainmaster.planning import choosing
 from trainmaster.planning.hardware import Hardware
@@ -77,6 +78,7 @@ class Planner:
         check_limits(spec.model.config)
         check_prompt_learning(spec, self.length)
         check_rollouts(spec)
+        check_scores(spec)
         layouts, work = choosing.layouts_to_try(self.spec, self.shape, self.hardware), self._workload()
         if work:
             choice, why = choosing.choose(work, layouts, self.hardware)

@@ -59,7 +59,7 @@ def add_estimates(plan: Plan, work: Workload, choice: Choice, hardware: Hardware
     plan.host_memory, plan.disk = format_bytes(needs.host_bytes), format_bytes(needs.disk_bytes)
     plan.reserved_bytes = min(round(reserved_bytes(work, choice)), 2**62) if spec.resources.gpu else None
     plan.pinned_memory = format_bytes(needs.pinned_bytes) if needs.pinned_bytes else None
-    if spec.checkpoints.enabled:
+    if spec.checkpoints.enabled and spec.kind.trains:
         plan.checkpoint_size, plan.save_time = (
             format_bytes(needs.checkpoint_bytes),
             format_duration(needs.save_seconds),
@@ -70,7 +70,7 @@ def add_estimates(plan: Plan, work: Workload, choice: Choice, hardware: Hardware
                 f"A save of {plan.checkpoint_size} may take {plan.save_time}, so a preemption could lose the steps "
                 f"since the last one. Raise runPolicy.gracePeriod, which is {spec.run_policy.grace_period}."
             )
-    if hardware.card and spec.training.max_steps:
+    if hardware.card and spec.training.max_steps and spec.kind.trains:
         duration = spec.training.max_steps * with_rollouts(work, choice, hardware.card)
         plan.estimated_time, plan.gpu_hours = format_duration(duration), round(duration * plan.gpus / 3600, 2)
     if spec.resources.gpu and spec.resources.memory and amount(spec.resources.memory) < needs.host_bytes:

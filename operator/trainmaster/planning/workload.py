@@ -104,6 +104,8 @@ class Workload:
 
     @cached_property
     def trained_parameters(self) -> int:
+        if not self.spec.kind.trains:
+            return 0
         if not self.spec.freezes_model:
             return self.shape.parameters - self.shape.towers
         return self.shape.layers * self.block_adapter + self.prompt_parameters + self.trained_tables

@@ -44,4 +44,5 @@ def note_goodput(before: Status, status: Status, now: datetime) -> None:
     progress, held = status.progress, status.active_seconds + seconds_held(status.live_attempt, now)
     changed = (progress, status.active_seconds) != (before.progress, before.active_seconds)
     if changed and held and progress and progress.trained_seconds is not None:
-        status.goodput = round(min(1.0, max(0.0, progress.trained_seconds) / held), 3)
+        kept = progress.trained_seconds + (status.sweep.other_seconds if status.sweep else 0)
+        status.goodput = round(min(1.0, max(0.0, kept) / held), 3)

@@ -8,6 +8,7 @@ from trainmaster.api.spec import Spec
 from trainmaster.api.status import Status
 from trainmaster.planning.advice import admit
 from trainmaster.planning.plan import Planner
+from trainmaster.planning.sweeps import plan_trials
 from trainmaster.planning.verdict import Verdict
 from trainmaster.reconcile.attempts import is_queued, next_status, reading_the_pod_template, spec_on_devices
 from trainmaster.reconcile.model import Cluster
@@ -30,10 +31,13 @@ def admit_job(job: TrainingJob, cluster: Cluster, status: Status) -> Verdict:
             f"spec.resources: {spec.resources.gpus} GPUs are more than the {most} that a job may have here. "
             "Use fewer, or ask for the chart's jobs.maxGpus to be raised and then edit or recreate the job.",
         )
-    planner, last = Planner.of(spec), status.last_attempt
-    if status.plan and status.checkpoints and last and last.output == job.spec.output.location:
-        planner = planner.keeping(status.plan.engine)
-    verdict = admit(planner)
+    last = status.last_attempt
+    has_saved = status.checkpoints and last and last.output == job.spec.output.location and not spec.sweep
+
+    def plan(each: Spec) -> Verdict:
+        return admit(Planner.of(each).keeping(status.plan.engine) if status.plan and has_saved else Planner.of(each))
+
+    verdict = plan_trials(spec, plan)
     _check_pod(job, next_status(job, cluster, status, verdict), cluster)
     return verdict
 

@@ -63,7 +63,8 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
             Event(
                 after.reason,
                 after.message,
-                warning=after.phase in ("Failed", "Pending", "Starting") and after.reason != "Preparing",
+                warning=after.phase in ("Failed", "Pending", "Starting")
+                and after.reason not in ("Preparing", "WaitingForJob"),
             )
         )
     if (
@@ -74,6 +75,11 @@ def events(before: Status, after: Status) -> tuple[Event, ...]:
         found.append(Event("CheckpointSaved", f"Step {latest.step} is saved in {latest.location}."))
     if after.refused_edit and after.refused_edit != before.refused_edit:
         found.append(Event("EditRefused", _refusal(after.refused_edit), warning=True))
+    for source in (each for each in after.sources or () if each.outdated and each not in (before.sources or ())):
+        words = (
+            f"TrainingJob {source.job} has been trained again. To use that result, give output.location a new folder."
+        )
+        found.append(Event("SourceRetrained", words, warning=True))
     if after.not_prepared and after.not_prepared != before.not_prepared:
         found.append(Event("NotPrepared", after.not_prepared, warning=True))
     new_warnings = [text for text in after.warnings or () if text not in (before.warnings or ())]

@@ -12,15 +12,15 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import MAX_MESSAGE_LENGTH
 from trainmaster.api.spec import POLICY_OF_PODS, Spec
 from trainmaster.api.status import RefusedEdit, Status
-from trainmaster.reconcile import admission, prerequisites
-from trainmaster.reconcile.model import Cluster, Obstacle
+from trainmaster.reconcile import admission, prerequisites, sources
+from trainmaster.reconcile.model import Cluster, Observed, Obstacle, State
 
-_NOT_KEPT = ("env", "podTemplate")
-_MAY_PASS = ("ClaimNotFound", "LauncherUnavailable", "QueueRequired")
+NOT_IN_STATUS = ("env", "podTemplate")
+_MAY_PASS = ("ClaimNotFound", "LauncherUnavailable", "QueueRequired", *sources.REASONS)
 
 
 def accept(status: Status, spec: Spec) -> None:
-    status.accepted_spec = {key: value for key, value in spec.stated().items() if key not in _NOT_KEPT}
+    status.accepted_spec = {key: value for key, value in spec.stated().items() if key not in NOT_IN_STATUS}
     status.accepted_digest = spec.pod_digest()
 
 
@@ -38,27 +38,29 @@ def refuse(status: Status, generation: int, obstacle: Obstacle) -> None:
     status.refused_edit = RefusedEdit(generation=generation, reason=obstacle.reason, message=message)
 
 
-def job_in_force(job: TrainingJob, status: Status, cluster: Cluster | None) -> TrainingJob | None:
+def job_in_force(job: TrainingJob, status: Status, observed: Observed, hold: State | None) -> TrainingJob | None:
     """Notes its verdict in status. None if that depends on the cluster, which has not been read."""
-    refused, generation = status.refused_edit, job.metadata.generation
+    refused, generation, cluster = status.refused_edit, job.metadata.generation, observed.cluster
     if not (refused and refused.generation == generation and (status.finished or refused.reason not in _MAY_PASS)):
         is_edited = is_under_way(status) and accepted_digest(status) not in (None, job.spec.pod_digest())
-        if is_edited and cluster is None:
+        if hold and is_under_way(status) and status.accepted_spec:
+            refuse(status, generation, Obstacle(hold.reason, hold.message))
+        elif is_edited and cluster is None:
             return None
-        if is_edited and cluster and (obstacle := _obstacle(job, status, cluster)):
+        elif is_edited and cluster and (obstacle := _obstacle(job, status, cluster)):
             refuse(status, generation, obstacle)
         else:
             status.refused_edit = None
             if is_edited or (status.live_attempt and not status.accepted_spec):
                 accept(status, job.spec)
             return job
-    return last_good_job(job.stated(), status) or job
+    return last_good_job(job.stated(), status, observed.accepted_pod) or job
 
 
-def last_good_job(document: Json, status: Status) -> TrainingJob | None:
+def last_good_job(document: Json, status: Status, accepted_pod: Json | None = None) -> TrainingJob | None:
     """With the present runPolicy, so that it can still be suspended.
 
-    Its digest is the accepted one, unless the refused edit has also changed env or podTemplate.
+    Its digest is the accepted one, unless the edit has changed env or podTemplate and `accepted_pod` is not given.
     """
     if status.accepted_spec is None:
         return None
@@ -66,8 +68,8 @@ def last_good_job(document: Json, status: Status) -> TrainingJob | None:
     policy = {key: value for key, value in stated.get("runPolicy", {}).items() if key not in POLICY_OF_PODS}
     policy |= {key: value for key, value in kept.get("runPolicy", {}).items() if key in POLICY_OF_PODS}
     job = None
-    for values in itertools.product(*((stated.get(key), None) for key in _NOT_KEPT)):
-        spec = kept | {"runPolicy": policy} | dict(zip(_NOT_KEPT, values, strict=True))
+    for values in itertools.product(*(((accepted_pod or stated).get(key), None) for key in NOT_IN_STATUS)):
+        spec = kept | {"runPolicy": policy} | dict(zip(NOT_IN_STATUS, values, strict=True))
         with contextlib.suppress(InvalidManifest):
             job = validate_job(document | {"spec": spec})
             if job.spec.pod_digest() == status.accepted_digest:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.placement import Launcher
 from trainmaster.api.reasons import Reason
@@ -101,6 +102,20 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class OtherJob:
+    """One that job:// names."""
+
+    job: TrainingJob | None  # None if its spec is invalid
+    status: Status
+    generation: int = 1
+
+    @property
+    def phase(self) -> Phase:
+        """That of its present spec."""
+        return self.status.phase if self.status.observed_generation == self.generation else "Pending"
+
+
+@dataclass(frozen=True)
 class Observed:
     children: tuple[Child, ...] = ()
     pods: tuple[Pod, ...] = ()
@@ -108,6 +123,8 @@ class Observed:
     refusal: Obstacle | None = None  # why the live attempt's child or pods could not be created
     cluster: Cluster | None = None  # read only when the reconciler asks for it
     workload: Workload | None = None  # of the live attempt's child, while that is suspended
+    others: dict[str, OtherJob] = field(default_factory=dict)  # those that it names, and that they name in turn
+    accepted_pod: Json | None = None  # env and podTemplate of the last good spec, after an edit
 
     def child_of(self, attempt: Attempt) -> Child | None:
         return next((child for child in self.children if child.attempt == attempt.key), None)

@@ -16,14 +16,17 @@ from trainmaster.reconcile import (
     prerequisites,
     progress,
     queueing,
+    sources,
 )
 from trainmaster.reconcile.model import SUSPENDED, Observed, State
 
 _ATTEMPTS_KEPT = 10
 
 
-def between_attempts(job: TrainingJob, status: Status, observed: Observed, now: datetime) -> State | None:
-    """None if the answer depends on the cluster, which has not been read."""
+def between_attempts(
+    job: TrainingJob, status: Status, observed: Observed, now: datetime, hold: State | None
+) -> State | None:
+    """None if the answer depends on the cluster, which has not been read. `hold`: why its sources keep it back."""
     current = State(status.phase, status.reason, status.message)
     spec, last = job.spec, status.last_attempt
     if last:
@@ -32,13 +35,18 @@ def between_attempts(job: TrainingJob, status: Status, observed: Observed, now: 
         progress.absorb(status, last, progress.last_report(pods), now)
     if status.phase == "Succeeded" and last and (status.refused_edit or last.spec_digest == spec.pod_digest()):
         return current
+    is_edited = status.observed_generation != job.metadata.generation
+    if hold == current and not is_edited and not observed.children:
+        return current
+    # Until it has begun, what its sources do can mend a job.
+    follows_sources = not is_edited and bool(hold or status.reason in sources.REASONS or (status.sources and not last))
     # Labels are not part of the generation, and a wrong one can be why the child was refused.
-    if status.phase == "Failed" and status.observed_generation == job.metadata.generation:
+    if status.phase == "Failed" and not is_edited and not follows_sources:
         if not (last and last.reason == Reason.INVALID_SPEC and queueing.is_relabelled(job, last)):
             return current
         last.queue_digest = None
     if status.finished:
-        status.failures, status.finished_at = 0, None
+        status.failures, status.finished_at = 0, status.finished_at if follows_sources else None
         current = State("Restarting", Reason.SPEC_CHANGED.value, "The spec changed; the job runs again.")
 
     if spec.run_policy.suspend:
@@ -49,8 +57,10 @@ def between_attempts(job: TrainingJob, status: Status, observed: Observed, now: 
     if (retry_at := clocks.retry_time(spec.run_policy, status)) and now < retry_at:
         return replace(current, phase="Restarting")
     if (refused := status.refused_edit) and spec.pod_digest() != status.accepted_digest:
-        # The last good env or podTemplate is kept nowhere, so there is nothing to start again from.
+        # The last good env and podTemplate have been deleted, so there is nothing to start again from.
         return State("Failed", refused.reason, refused.message)
+    if hold and hold.phase == "Failed":
+        return hold
     if observed.cluster is None:
         return None
     try:
@@ -62,13 +72,15 @@ def between_attempts(job: TrainingJob, status: Status, observed: Observed, now: 
         return State("Failed", failure.reason.value, failure.message)
     if obstacle := prerequisites.missing_prerequisite(job, observed.cluster):
         return State("Pending", obstacle.reason, obstacle.message)
+    if hold:
+        return hold
 
     if last and last.output != spec.output.location:
         for name in TrainerStatus.model_fields:
             setattr(status, name, None)
         status.active_seconds, status.goodput = 0, None
     edits.accept(status, spec)
-    plan, status.model = preparation.prepared_plan(spec, status), None
+    plan, status.model, status.commits = preparation.prepared_plan(spec, status), None, None
     attempt: Attempt
     if due:
         status.preparation = attempt = due

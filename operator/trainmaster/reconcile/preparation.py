@@ -22,7 +22,7 @@ from trainmaster.rendering.volumes import tied_to_a_node, volume_holding
 
 _WAIT_OUTSIDE_THE_QUEUE = timedelta(minutes=10)  # an autoscaler's time to add a node
 _INPUTS: Json = dict.fromkeys(
-    ("task", "model", "lora", "prompt_learning", "distillation", "grpo", "data", "parallelism", "image"), True
+    ("task", "model", "lora", "prompt_learning", "distillation", "grpo", "data", "parallelism", "sweep", "image"), True
 )
 _INPUTS |= {
     "preference": {"loss", "reference"},
@@ -37,7 +37,7 @@ _INPUTS |= {
         "share_prefixes",
         "seed",
     },
-    "evaluation": {"generate"},
+    "evaluation": {"generate", "task"},
     "checkpoints": {"enabled", "background"},
     "output": {"location", "publish"},
 }

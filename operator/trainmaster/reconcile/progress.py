@@ -85,7 +85,10 @@ def describe(status: Status, attempt: Attempt, pods: list[Pod], observed: Observ
         return State("Running", "Started", "All pods have started; the trainer has not reported yet.")
     stage, progress = observed.report.stage, observed.report.progress
     if stage == "Training":
-        return State("Running", stage, f"Step {progress.step} of {progress.max_steps}." if progress else "Training.")
+        words = f"Step {progress.step} of {progress.max_steps}." if progress else "Training."
+        if sweep := observed.report.sweep:
+            words = f"Trial {sweep.running}, with {sweep.left} of {sweep.trials} left. {words}"
+        return State("Running", stage, words)
     return State("Running", stage, _doing(observed.report))
 
 

@@ -14,6 +14,7 @@ from trainmaster.reconcile import (
     clocks,
     edits,
     partial_start,
+    sources,
 )
 from trainmaster.reconcile.live_attempt import close_attempt, follow_attempt
 from trainmaster.reconcile.model import Decision, Observed, Obstacle, State
@@ -24,16 +25,21 @@ _LOOK_AGAIN = timedelta(seconds=5)
 
 
 def reconcile(job: TrainingJob, before: Status, observed: Observed, now: datetime) -> Decision:
-    status = before.model_copy(deep=True)
-    if (in_force := edits.job_in_force(job, status, observed.cluster)) is None:
+    status, resolved = before.model_copy(deep=True), sources.resolve(job, before, observed.others)
+    if (in_force := edits.job_in_force(resolved.job, status, observed, resolved.hold)) is None:
         return Decision(before, needs_cluster=True)
-    return _decide(in_force, before, status, observed, now)
+    if status.refused_edit:
+        return _decide(in_force, before, status, observed, now)
+    status.sources = resolved.pins
+    return _decide(in_force, before, status, observed, now, resolved.hold)
 
 
-def _decide(job: TrainingJob, before: Status, status: Status, observed: Observed, now: datetime) -> Decision:
+def _decide(
+    job: TrainingJob, before: Status, status: Status, observed: Observed, now: datetime, hold: State | None = None
+) -> Decision:
     if attempt := status.live_attempt:
         state = follow_attempt(job, status, attempt, observed, now)
-    elif (between := between_attempts(job, status, observed, now)) is None:
+    elif (between := between_attempts(job, status, observed, now, hold)) is None:
         return Decision(before, needs_cluster=True)
     else:
         state = between
@@ -43,7 +49,7 @@ def _decide(job: TrainingJob, before: Status, status: Status, observed: Observed
     policy, live = job.spec.run_policy, status.live_attempt
     expiry = clocks.expiry(policy, status)
     unsettled = (
-        status.phase in ("Pending", "Restarting")
+        (status.phase in ("Pending", "Restarting") and status.reason not in sources.REASONS)  # its source wakes it
         or (status.phase == "Starting" and not live)
         or any(pod.is_alive(now) for pod in observed.pods)
     )
@@ -76,7 +82,7 @@ def refuse_unreadable(document: Json, before: Status, problems: str, observed: O
     if status.finished and status.observed_generation == generation and status.refused_edit:
         return Decision(before)
     outcome = Outcome.of(Reason.INVALID_SPEC, problems)
-    if edits.is_under_way(status) and (last_good := edits.last_good_job(document, status)):
+    if edits.is_under_way(status) and (last_good := edits.last_good_job(document, status, observed.accepted_pod)):
         edits.refuse(status, generation, Obstacle(outcome.reason, outcome.message))
         return _decide(last_good, before, status, observed, now)
     if attempt := status.live_attempt:

@@ -91,6 +91,19 @@ class Joined:
         return self._locate(index, epoch).group()
 
 
+class NamedSets(Joined):
+    """Validation sets, one after another. The rows that are in none have the name ""."""
+
+    def __init__(self, sets: dict[str, Dataset]) -> None:
+        super().__init__(list(sets.values()))
+        self.names = [name for name, each in sets.items() for _ in range(len(each))]
+
+
+def set_names(dataset: Dataset) -> list[str]:
+    """For each row."""
+    return dataset.names if isinstance(dataset, NamedSets) else [""] * len(dataset)
+
+
 @dataclass(frozen=True)
 class Shuffled:
     """An endless stream: one epoch after another, each in an order of its own."""

@@ -26,5 +26,4 @@ def record_of(row: Row, prompt: str | list[Message], has_function: bool) -> Json
     record = {"origin": row.origin, "prompt": prompt if isinstance(prompt, str) else list(map(_plain, prompt))}
     if not has_function:
         return record
-    row.columns.used.update(row.values)
     return record | {"columns": {name: value for name, value in row.values.items() if name != "prompt"}}

@@ -36,6 +36,7 @@ class EngineInputs:
     weights: InitialWeights | None  # None if they all come from the checkpoint
     checkpoint: StoragePath | None
     warn: Callable[[str], None]
+    frozen: dict[str, torch.Tensor] | None = None  # weights that an earlier engine has loaded; it gets this one's
 
     @property
     def dtype(self) -> torch.dtype:

@@ -26,6 +26,7 @@ class Weights:
     def load(self, results: Results, is_sharded: bool = False) -> Any:
         """As a `transformers` model in the run's precision. All ranks must call it."""
         world, dtype = results.world, COMPUTE_DTYPES[results.plan.precision]
+        results.make_room()
         files = world.on_each_node(self.files.fetch_weights) if self.files else []
         adapter, shards, loaded = self.adapter(), world.size if is_sharded else 1, []
 

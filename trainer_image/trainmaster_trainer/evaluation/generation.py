@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trainmaster.api.recipe import Generate
+from trainmaster.api.evaluation import Generate
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES
 from trainmaster_trainer.evaluation.base import Weights
 from trainmaster_trainer.evaluation.questions import Questions, batches_of
@@ -83,8 +83,13 @@ class Generation:
     def answers(self, weights: Weights, key: str) -> list[Answer]:
         """Parts that an earlier launch has finished are taken from the cache. Raises Stopped, or a Failure."""
         settings, stops, is_sharded = greedy_settings(self.model.generation), self.questions.stops, self.is_sharded
-        sampler = functools.cache(lambda: Sampler(weights.load(self.results, is_sharded), stops, settings, is_sharded))
         answers, output = list[Answer](), self.output
+
+        @functools.cache
+        def sampler() -> Sampler:
+            self.results.make_room()
+            free_memory()
+            return Sampler(weights.load(self.results, is_sharded), stops, settings, is_sharded)
 
         def part(numbers: range) -> list[Answer]:
             name = digest(key, numbers.start, "with cuts")
@@ -94,13 +99,13 @@ class Generation:
             self.world.on_leader(lambda: cached(output, name, lambda _: {"answers": written}))
             return written
 
-        free_memory()
         try:
             for start in range(0, len(self.questions.asked), _ROWS_PER_PART):
                 answers += part(range(len(self.questions.asked))[start : start + _ROWS_PER_PART])
         finally:
-            sampler.cache_clear()
-            free_memory()
+            if sampler.cache_info().misses:
+                sampler.cache_clear()
+                free_memory()
         return answers
 
 

@@ -1,7 +1,7 @@
 """Scores with what is needed to compare them row by row, and the paired 95% interval of a difference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,11 @@ class Measurement(Record):
     # For each score, the jackknife's pseudo-value of each part of the rows. Of a plain mean, that is the part's own.
     values: dict[str, list[float]] = {}
     rows_key: str = ""  # equal where the rows, and the meaning of the scores, are the same
+    of_users: list[str] | None = None  # scores that have no known range
+
+    def only(self, name: str) -> "Measurement":
+        own: Json = {part: {name: getattr(self, part)[name]} for part in ("scores", "rows", "values")}
+        return Measurement(**own, of_users=[name] if name in (self.of_users or ()) else None)
 
 
 def jackknife(parts: np.ndarray, metrics: Callable[[np.ndarray], dict[str, Any]], rows: int, key: str) -> Measurement:
@@ -37,6 +42,17 @@ def jackknife(parts: np.ndarray, metrics: Callable[[np.ndarray], dict[str, Any]]
     return Measurement(scores=scores, rows=dict.fromkeys(scores, rows), values=values, rows_key=key)
 
 
+def by_set(sets: Sequence[str], measure: Callable[[np.ndarray], Measurement]) -> Measurement:
+    """Of all parts, and of each named set's as NAME/score. `measure` gets the numbers of the parts."""
+    whole, names = measure(np.arange(len(sets))), np.array(sets)
+    for name in dict.fromkeys(filter(None, sets)):
+        own = measure(np.flatnonzero(names == name))
+        for part in ("scores", "rows", "values"):
+            getattr(whole, part).update({f"{name}/{score}": value for score, value in getattr(own, part).items()})
+        whole.of_users = own.of_users and [*(whole.of_users or ()), *(f"{name}/{score}" for score in own.of_users)]
+    return whole
+
+
 def _t_quantile(degrees: int) -> float:
     """That 95% of Student's t lie within. With t = sqrt(degrees) tan(a), its density is cos(a)^(degrees - 1)."""
     edges = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 4001)
@@ -46,14 +62,18 @@ def _t_quantile(degrees: int) -> float:
 
 def change(name: str, before: Measurement, after: Measurement) -> Change | None:
     """None unless both have this score of the same rows."""
-    if before.rows_key != after.rows_key or not (name in before.values and name in after.values):
+    if (
+        before.rows_key != after.rows_key
+        or len(before.values.get(name, ())) != len(after.values.get(name, ()))
+        or name not in after.values
+    ):
         return None
     differences, rows = np.subtract(after.values[name], before.values[name]), after.rows[name]
     if (count := min(rows, len(differences))) < 2:
         return Change(rows=rows)
     # A few rows that all turn right have no spread, but prove little. So half a row counts as having turned wrong.
-    span = _SPANS.get(name, 0.0)
-    if name == "reward" or "/" in name:  # a user's score has no known range but that of its values
+    span = _SPANS.get(name.rpartition("/")[2], 0.0)
+    if name in (after.of_users or ()):
         span = float(np.ptp([*before.values[name], *after.values[name]]))
     variance = differences.var(ddof=1) / len(differences) + span**2 / 2 / (rows * (rows - 1))
     middle, reach = after.scores[name] - before.scores[name], _t_quantile(count - 1) * math.sqrt(variance)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainmaster.api.base import Json
+from trainmaster.api.evaluation import Generate
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.api.recipe import Generate
 from trainmaster_trainer.data.chats.tokenizer import answer_stops
 from trainmaster_trainer.data.examples import IGNORED, REJECTED, Dataset, Example, Group
+from trainmaster_trainer.data.order import set_names
 from trainmaster_trainer.functions.metrics import problem_with_reference, tool_calls, without_reasoning
 from trainmaster_trainer.models.description import ModelDescription, position_limit
 
@@ -22,6 +24,8 @@ class Question:
     right: tuple[str, ...]
     most_tokens: int
     row: int = 0  # among the rows that are asked anything
+    set_name: str = ""
+    record: Json | None = None  # what a function is told of the row
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Questions:
     asked: list[Question]
     most_tokens: int
     stops: list[int]
+
+    @property
+    def last_of_rows(self) -> list[int]:
+        """The number of each row's last question."""
+        return list({question.row: number for number, question in enumerate(self.asked)}.values())
 
 
 def _answers(group: Group, model: ModelDescription, stops: list[int]) -> Iterator[tuple[Example, np.ndarray]]:
@@ -45,16 +54,15 @@ def questions_of(dataset: Dataset, model: ModelDescription, settings: Generate, 
     """Each row's last answer, or for toolCall all. A prompt is exactly the tokens that training has before it."""
     stops = answer_stops(model)
     turns = slice(None) if "toolCall" in settings.metrics else slice(-1, None)
-    rows = [
-        own for index in range(len(dataset)) if (own := list(_answers(dataset.group(index, 0), model, stops))[turns])
-    ]
+    every = [list(_answers(dataset.group(index, 0), model, stops))[turns] for index in range(len(dataset))]
+    rows, names = list(filter(None, every)), list(itertools.compress(set_names(dataset), every))
     longest = max((len(answer) for own in rows for _, answer in own), default=0)
     most, found = settings.max_new_tokens or trained_tokens or max(_LEAST_NEW_TOKENS, longest * 3 // 2), []
     for row, (example, answer) in ((row, each) for row, own in enumerate(rows) for each in own):
         prompt, tokens = example.tokens[: answer[0] + 1].tolist(), example.targets[answer].tolist()
         text = model.tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens).strip()
         allowed = max(1, min(most, position_limit(model.text_config) - len(prompt)))
-        found.append(Question(prompt, example.answers or (text,), allowed, row))
+        found.append(Question(prompt, example.answers or (text,), allowed, row, names[row], example.row))
     return Questions(found, most, stops)
 
 

@@ -1,17 +1,20 @@
 """Runs the evaluators before and after training, once each. Writes their scores, and validation's, for users."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trainmaster.api.base import Json
-from trainmaster.api.reasons import Failure
+from trainmaster.api.identity import starting_identity
+from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.evaluation.base import Evaluator, Weights
 from trainmaster_trainer.evaluation.intervals import Measurement
 from trainmaster_trainer.evaluation.score_file import ScoreFile, as_status
 from trainmaster_trainer.models.description import Origin
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.output.cache import cached, find_cached
 from trainmaster_trainer.output.metric_lines import read_lines
 from trainmaster_trainer.output.pages.facts import validation_metrics
 from trainmaster_trainer.output.results import Results
@@ -32,21 +35,34 @@ class EvaluationRunner:
 
     def __post_init__(self) -> None:
         results, spec = self.results, self.results.spec
-        self._run = results.recorder.launch.fingerprint
+        self._run = results.recorder.launch.fingerprint | (
+            {} if spec.kind.trains else {"precision": results.plan.precision}
+        )
         objective = [each.to_json() for each in (spec.preference, spec.distillation) if each]
         self._baseline_key = digest(self._run, spec.evaluation.max_examples, objective)
+        # A sweep's trials begin with the same model, so what one has measured of it is in the cache for the others.
+        self._start = starting_identity(self._run, results.plan.precision) if results.output.sweep else self._run
+        self._shared_baseline = digest(self._start, spec.evaluation.max_examples, objective, "baseline")
         self.file.keep_only("before", {"validation": self._baseline_key} | self._keys(None))
-        self._asked = [name for each in self.evaluators for name in each.deciding]
-        results.reporter.report.evaluation = as_status(self.file.content(self._asked, with_after=False))
+        self.asked = [name for each in self.evaluators for name in each.deciding]
+        results.reporter.report.evaluation = as_status(self.file.content(self.asked, with_after=False), self.asked)
 
-    def _keys(self, weights: object) -> dict[str, str]:
-        return {each.name: digest(self._run, *each.key_parts(weights)) for each in self.evaluators}
+    def _keys(self, weights: object, run: Json | None = None) -> dict[str, str]:
+        return {each.name: digest(run or self._run, *each.key_parts(weights)) for each in self.evaluators}
 
-    @property
     def lacks_baseline(self) -> bool:
+        output, is_missing = self.results.output, "before.validation" not in self.file.measured
+        if (
+            is_missing
+            and output.sweep
+            and (found := self.results.world.on_leader(lambda: find_cached(output, self._shared_baseline)))
+        ):
+            self.note_baseline(Measurement.model_validate(found[1]))
         return "before.validation" not in self.file.measured
 
     def note_baseline(self, measured: Measurement) -> None:
+        if (output := self.results.output).sweep:
+            self.results.world.on_leader(lambda: cached(output, self._shared_baseline, lambda _: measured.to_json()))
         self.file.measured["before.validation"] = {"key": self._baseline_key} | measured.to_json()
         self._write(is_done=False)
 
@@ -64,8 +80,19 @@ class EvaluationRunner:
             if f"before.{each.name}" not in self.file.measured:
                 self._evaluate(each, "before", self._initial_weights(), self._keys(None)[each.name], 1)
 
-    def after_training(self, marker: Json) -> Json:
-        """`marker`: the export's. Returns the scores."""
+    def without_training(self, validate: Callable[[], Measurement | None]) -> None:
+        """For task: evaluate. It fails, where a job that has trained would only warn."""
+        keys = self._keys(None)
+        self.file.keep_only("after", {"validation": self._baseline_key} | keys)
+        if "after.validation" not in self.file.measured and (measured := validate()):
+            self.file.measured["after.validation"] = {"key": self._baseline_key} | measured.to_json()
+            self._write(is_done=False)
+        for each in self.evaluators:
+            self._evaluate(each, "after", self._initial_weights(), keys[each.name], math.inf)
+        self._write(is_done=True)
+
+    def after_training(self, marker: Json, only_validation: bool = False) -> None:
+        """`marker`: the export's."""
         results, step = self.results, marker["weightsStep"]
         measured, result_key = self.file.measured, self._result_key(step)
         if self.file.get("next.validation", result_key):
@@ -78,12 +105,10 @@ class EvaluationRunner:
                 measured["after.validation"] = {"key": result_key, "scores": scores}
         keys = self._keys(marker.get("digests", step))
         self.file.keep_only("after", {"validation": result_key} | keys)
-        for each in self.evaluators:
+        for each in () if only_validation else self.evaluators:
             self._evaluate(each, "after", self._exported_weights(), keys[each.name], _TRIES)
             self._evaluate(each, "before", self._initial_weights(), self._keys(None)[each.name], 1 + _TRIES)
         self._write(is_done=True)
-        content = self.file.content(self._asked)
-        return {when: content[when] for when in WHEN}
 
     def _initial_weights(self) -> Weights:
         return Weights(self.results.model, self.source, lambda: self.results.adapter)
@@ -102,7 +127,7 @@ class EvaluationRunner:
 
         return Weights(results.model, self.source, adapter)
 
-    def _evaluate(self, evaluator: Evaluator, when: str, weights: Weights, key: str, most_tries: int) -> None:
+    def _evaluate(self, evaluator: Evaluator, when: str, weights: Weights, key: str, most_tries: float) -> None:
         name, measured, reporter = f"{when}.{evaluator.name}", self.file.measured, self.results.reporter
         if "scores" in (known := self.file.get(name, key)):
             measured[name] = {"key": key} | evaluator.reuse(when, known)
@@ -115,21 +140,22 @@ class EvaluationRunner:
             self._write(is_done=False)
             reporter.enter("Evaluating")
             try:
-                measured[name] = {"key": key} | evaluator.measure(when, weights, key)
+                cache_key = self._keys(None, self._start)[evaluator.name] if when == "before" else key
+                measured[name] = {"key": key} | evaluator.measure(when, weights, cache_key)
             except (Stopped, Failure) as error:
                 measured[name]["tries"] = tries
                 self._write(is_done=False)
-                if isinstance(error, Stopped):
+                if isinstance(error, Stopped) or error.reason is Reason.FUNCTION_FAILED or not self.file.compares:
                     raise
                 return reporter.warn(f"{missing}. {error}")
             return self._write(is_done=False)
 
     def _write(self, is_done: bool) -> None:
-        results, content = self.results, self.file.content(self._asked, with_after=is_done)
-        results.reporter.report.evaluation = as_status(content)
+        results, content = self.results, self.file.content(self.asked, with_after=is_done)
+        results.reporter.report.evaluation = as_status(content, self.asked)
         results.reporter.send()
         is_begun = any(f"after.{each.name}" in self.file.measured for each in self.evaluators)
-        recorder, has_news = results.recorder, content["before"] or is_begun
+        recorder, has_news = results.recorder, content["before"] or is_begun or not self.file.compares
         if has_news:
             recorder.launch.evaluation = {when: content[when] for when in WHEN}
         if is_recorded := has_news and (is_done or not recorder.record.history):
@@ -137,7 +163,7 @@ class EvaluationRunner:
 
         def write() -> None:
             results.output.check_lock()
-            self.file.write(results.output.root, self._asked)
+            self.file.write(results.output.root, self.asked)
             if is_recorded:
                 recorder.write()
 

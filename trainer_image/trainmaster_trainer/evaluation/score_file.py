@@ -1,5 +1,6 @@
 """evaluation.json, with its verdict."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainmaster.api.base import Json
@@ -19,8 +20,14 @@ def verdict(change: Json, names: list[str]) -> str:
     return "unclear" if not first or -first in others else "better" if first > 0 else "worse"
 
 
-def as_status(content: Json) -> Scores | None:
-    shown = headlines(content["before"], content["after"])[:_MOST_IN_STATUS]
+def _in_order(asked: Sequence[str], content: Json) -> list[str]:
+    """Those that the user asked for come first."""
+    return list(dict.fromkeys([*headlines(dict.fromkeys(asked), {}), *headlines(content["before"], content["after"])]))
+
+
+def as_status(content: Json, asked: Sequence[str]) -> Scores | None:
+    scored = content["before"] | content["after"]
+    shown = [name for name in _in_order(asked, content) if name in scored and len(name) <= 64][:_MOST_IN_STATUS]
     before, after = (
         {name: float(f"{value:.5g}") for name, value in content[when].items() if name in shown} for when in WHEN
     )
@@ -34,7 +41,7 @@ def as_status(content: Json) -> Scores | None:
         values = " -> ".join(f"{each[name]:.4g}" for each in (before, after) if name in each)
         return f"{name} {values}" + (f" ({interval_text(change[name])})" if name in change else "")
 
-    if not (summary := ", ".join(map(described, headlines(before, after)[:3]))):
+    if not (summary := ", ".join(map(described, shown[:3]))):
         return None
     summary += f": {content['verdict']}" if "verdict" in content else ""
     found = {"before": before, "after": after, "change": change, "verdict": content.get("verdict"), "summary": summary}
@@ -47,17 +54,25 @@ class ScoreFile:
 
     measured: Json  # by name, such as "before.answers": its key, and its Measurement or how often it has been begun
     samples: list[Json]
+    compares: bool = True  # false where nothing is trained, and so there is no "before"
 
     @classmethod
-    def read(cls, root: StoragePath) -> "ScoreFile":
+    def read(cls, root: StoragePath, compares: bool) -> "ScoreFile":
         content = find_scores(root)[1]
-        return cls(content.get("measured", {}), content.get("samples", []))
+        return cls(content.get("measured", {}), content.get("samples", []), compares)
 
     def get(self, name: str, key: object) -> Json:
         """Forgets a measurement whose key is another."""
         if self.measured.get(name, {}).get("key") != key:
             self.measured.pop(name, None)
         return self.measured.get(name, {})
+
+    def result(self, name: str) -> Measurement | None:
+        """Of one score after training."""
+        found = (
+            each for kind, each in self.measured.items() if kind.startswith("after.") and name in each.get("values", ())
+        )
+        return next((Measurement.model_validate(each).only(name) for each in found), None)
 
     def keep_only(self, when: str, keys: dict[str, str]) -> None:
         """`keys`: by evaluator. The others' measurements of that time are forgotten."""
@@ -73,8 +88,8 @@ class ScoreFile:
             for key, more in (("before", before.scores), ("after", after.scores), ("change", changes(before, after))):
                 found[key] |= more
         if found["after"]:
-            names = headlines(dict.fromkeys(asked), found["after"])
-            found |= {"verdict": verdict(found["change"], names), "decidedBy": names[0]}
+            names = _in_order(asked, found | {"before": {}})
+            found |= {"decidedBy": names[0]} | ({"verdict": verdict(found["change"], names)} if self.compares else {})
         return found
 
     def write(self, root: StoragePath, asked: list[str]) -> None:
@@ -86,6 +101,7 @@ class ScoreFile:
             "samples": samples * (len(unanswered) < 2),
             "measured": self.measured,
         }
+        content = {key: value for key, value in content.items() if self.compares or key not in ("before", "change")}
         file, stored = find_scores(root)
         if (self.measured or stored) and content != {key: stored.get(key) for key in content}:
             write_versioned(file, content)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -14,8 +14,9 @@ from trainmaster.api.objectives import Preference
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.data.examples import IGNORED, Dataset, Example, Group, GroupSize, SampleRef, draws_of
+from trainmaster_trainer.data.order import NamedSets, set_names
 from trainmaster_trainer.engines.base import Engine
-from trainmaster_trainer.evaluation.intervals import Measurement, jackknife
+from trainmaster_trainer.evaluation.intervals import Measurement, by_set, jackknife
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.objectives.base import Counts, Objective
 from trainmaster_trainer.objectives.classification import ClassificationLoss
@@ -43,17 +44,25 @@ def _evaluate(engine: Engine, dataset: Dataset, batch_size: int, give_up: GiveUp
     return engine.objective.metrics(sums.tolist(), engine.objective.total_counts(draw.size() for draw in draws))
 
 
-def _parts(dataset: Dataset) -> list[list[SampleRef]]:
-    draws, count = draws_of(dataset), min(len(dataset), _MOST_PARTS)
-    return [
-        draws[start:end] for start, end in itertools.pairwise(len(draws) * each // count for each in range(count + 1))
-    ]
+class _Part(NamedTuple):
+    set_name: str
+    draws: list[SampleRef]
 
 
-def _measurement(objective: Objective, parts: list[list[SampleRef]], sums: list[np.ndarray], key: str) -> Measurement:
+def _parts(dataset: Dataset, names: list[str], most: int = _MOST_PARTS) -> list[_Part]:
+    """`names`: the set of each row. No part has rows of two."""
+    parts = []
+    for name, group in itertools.groupby(draws_of(dataset), key=lambda draw: names[draw.index]):
+        count = min(len(draws := list(group)), most)
+        edges = itertools.pairwise(len(draws) * each // count for each in range(count + 1))
+        parts += [_Part(name, draws[start:end]) for start, end in edges]
+    return parts
+
+
+def _measurement(objective: Objective, parts: list[_Part], sums: list[np.ndarray], key: str) -> Measurement:
     counts = [Counter[str]() for _ in parts]
     for own, part in zip(counts, parts, strict=True):
-        for draw in part:
+        for draw in part.draws:
             own.update(objective.counts(draw.size()))
 
     def metrics(total: np.ndarray) -> dict[str, float]:
@@ -63,7 +72,10 @@ def _measurement(objective: Objective, parts: list[list[SampleRef]], sums: list[
         return objective.metrics(total[: objective.width].tolist(), divisors)
 
     table = np.hstack([sums, [[own[name] for name in counts[0]] for own in counts]])
-    return jackknife(table, metrics, sum(map(len, parts)), key)
+    return by_set(
+        [part.set_name for part in parts],
+        lambda chosen: jackknife(table[chosen], metrics, sum(len(parts[each].draws) for each in chosen), key),
+    )
 
 
 @dataclass(frozen=True)
@@ -116,6 +128,7 @@ class LossValidation:
         against = (
             [spec.reference_model[0]] if spec.reference_model else ["model.source", "lora.from"] if objective else []
         )
+        against += [f"{field}.adapter" for field in against if f"{field}.adapter" in self.contents]
         rows = self.corpus.held_out_key if spec.kind.classifies else tokens.hexdigest()
         return digest(rows, objective and objective.to_json(), [self.contents.get(field) for field in against])
 
@@ -125,20 +138,23 @@ class LossValidation:
         return self.corpus.validation
 
     def metrics(self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None) -> dict[str, float] | None:
+        if rows is None and isinstance(self._rows, NamedSets):
+            return found[0] if (found := self.in_parts(engine, give_up, most=1)) else None
         return _evaluate(engine, rows or self._rows, self.corpus.batch_size, give_up)
 
     def in_parts(
-        self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None
+        self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None, most: int = _MOST_PARTS
     ) -> tuple[dict[str, float], Measurement] | None:
-        parts, sums, objective = _parts(rows or self._rows), [], engine.objective
+        """`rows`: the validation rows in another form."""
+        parts, sums, objective = _parts(rows or self._rows, set_names(self._rows), most), [], engine.objective
         for part in parts:
-            if (own := _sums(engine, part, self.corpus.batch_size, give_up)) is None:
+            if (own := _sums(engine, part.draws, self.corpus.batch_size, give_up)) is None:
                 return None
             sums.append(own)
-        counts = objective.total_counts(draw.size() for part in parts for draw in part)
-        return objective.metrics(np.sum(sums, axis=0).tolist(), counts), _measurement(
-            objective, parts, sums, self.rows_key
-        )
+        counts = objective.total_counts(draw.size() for part in parts for draw in part.draws)
+        measured = _measurement(objective, parts, sums, self.rows_key)
+        of_sets = {name: value for name, value in measured.scores.items() if "/" in name}
+        return objective.metrics(np.sum(sums, axis=0).tolist(), counts) | of_sets, measured
 
     def baseline(self, engine: Engine, give_up: GiveUp) -> Measurement | None:
         """Random weights that the job adds would be too easy to beat."""
@@ -150,9 +166,9 @@ class LossValidation:
             return None
         measured = found[1]
         is_own_reference = not (spec.reference_model or (spec.preference and not spec.preference.uses_reference))
-        if "rewardAccuracy" in measured.scores and is_own_reference:  # every pair is a tie, however 16 bits round it
-            measured.scores["rewardAccuracy"] = 0.5
-            measured.values["rewardAccuracy"] = [0.5] * len(measured.values["rewardAccuracy"])
+        for name in (name for name in measured.scores if name.endswith("rewardAccuracy") and is_own_reference):
+            # Every pair is a tie, however 16 bits round it.
+            measured.scores[name], measured.values[name] = 0.5, [0.5] * len(measured.values[name])
         return measured
 
     def _of_guessing(self) -> Measurement:
@@ -162,8 +178,8 @@ class LossValidation:
         counts, objective, parts = (
             np.bincount(seen, minlength=classes) + 0.5,
             ClassificationLoss(classes),
-            _parts(self._rows),
+            _parts(self._rows, set_names(self._rows)),
         )
-        labels = ([draw.size()[0].label or 0 for draw in part] for part in parts)
+        labels = ([draw.size()[0].label or 0 for draw in part.draws] for part in parts)
         sums = [objective.sums_of_guessing(counts / counts.sum(), each) for each in labels]
         return _measurement(objective, parts, sums, self.rows_key)

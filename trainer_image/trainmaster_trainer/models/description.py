@@ -59,6 +59,7 @@ class ModelDescription:
     cuts_inputs: bool = False  # rows were cut to that limit, so a classifier's tokenizer must cut too
     has_adapters_head: bool = False  # `lora.from` brings a classifier's head, and the config has its labels
     balancing_weight: float = 0.0  # of the experts' balancing loss
+    turns_thinking_on: bool = False  # most of the rows do
     exported_template: Any = None  # the chat template, if it must be changed to prompt as training does
 
     @property

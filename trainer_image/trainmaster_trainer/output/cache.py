@@ -29,7 +29,7 @@ def _is_intact(folder: StoragePath, record: Json) -> bool:
 
 
 def find_cached(output: OutputFolder, key: str) -> tuple[StoragePath, Json] | None:
-    for folder in (output.root / "cache").children():
+    for folder in (output.home / "cache").children():
         if folder.name.startswith(key) and (record := read_commit(folder)) and _is_intact(folder, record):
             return folder, record["result"]
     return None
@@ -39,7 +39,7 @@ def cached(output: OutputFolder, key: str, build: Callable[[Path], Json]) -> tup
     """The folder that `build` filled for this key, in this launch or an earlier one, and what it returned."""
     if found := find_cached(output, key):
         return found
-    cache = output.root / "cache"
+    cache = output.home / "cache"
     for folder in (folder for folder in cache.children() if CACHED.fullmatch(folder.name)):
         is_own = folder.name.endswith(f"-w{output.writer}")
         if folder.name.startswith(key) or not (is_own or read_commit(folder)):

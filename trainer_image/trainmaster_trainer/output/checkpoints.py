@@ -57,7 +57,8 @@ class TrainerState(Record):
         """With few enough digits for a column of `kubectl get`."""
         losses = {name: getattr(self, name) for name in ("loss", "validation_loss", "test_loss")}
         rounded: Json = {name: float(f"{loss:.5g}") for name, loss in losses.items() if loss is not None}
-        rounded["metrics"] = {name: float(f"{value:.5g}") for name, value in list(self.metrics.items())[:32]} or None
+        shown = [(name, value) for name, value in self.metrics.items() if len(name) <= 64]
+        rounded["metrics"] = {name: float(f"{value:.5g}") for name, value in shown[:32]} or None
         return Progress(step=self.step, max_steps=max_steps, trained_seconds=round(self.trained_seconds, 2), **rounded)
 
 
@@ -77,7 +78,7 @@ class Saved:
         )
 
 
-def _read(folder: StoragePath) -> Saved | None:
+def read_checkpoint(folder: StoragePath) -> Saved | None:
     if record := read_commit(folder):
         with contextlib.suppress(ValidationError):
             state, checksums = TrainerState.model_validate(record), record.get("checksums", {})
@@ -110,7 +111,7 @@ class CheckpointStore:
         """Those that look whole, and those that were committed and are no longer."""
         whole, damaged = [], []
         for folder in self._folders():
-            if saved := _read(folder):
+            if saved := read_checkpoint(folder):
                 whole.append(saved)
             elif (folder / MARKER).exists():
                 damaged.append(folder)

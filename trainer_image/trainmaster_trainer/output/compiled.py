@@ -38,7 +38,7 @@ class CompileCache:
         self._graphs_kept, self._key = 0, os.environ.get(KEY_VARIABLE, "").strip().encode()
 
     def _file(self, rank: int) -> StoragePath:
-        return self._output.root / (f"compiled-{rank}.bin" if rank else "compiled.bin")
+        return self._output.home / (f"compiled-{rank}.bin" if rank else "compiled.bin")
 
     def _signature(self, content: bytes) -> bytes:
         return hmac.digest(self._key, content, "sha256")

@@ -12,13 +12,19 @@ class OutputFolder:
 
     root: StoragePath
     writer: int
+    sweep: StoragePath | None = None  # of a trial: the sweep's folder
+
+    @property
+    def home(self) -> StoragePath:
+        """Where its lock and its cache are. A sweep's trials share them."""
+        return self.sweep or self.root
 
     def check_lock(self) -> None:
         """A pod that was cut off and replaced must not hurt its successor."""
-        if (self.root / "writers" / str(self.writer + 1)).exists():
+        if (self.home / "writers" / str(self.writer + 1)).exists():
             raise Failure(
                 Reason.OUTPUT_CONFLICT,
-                f"Another launch has taken over {self.root.location}. Give each job an output.location of its own.",
+                f"Another launch has taken over {self.home.location}. Give each job an output.location of its own.",
             )
 
     def name_beside(self, file: StoragePath, label: str) -> StoragePath:

@@ -27,7 +27,7 @@ class MlflowRun:
         import mlflow
 
         self._mlflow, self._uri, self._experiment = mlflow, uri, settings.experiment
-        self._identity, self._spec, self._name = identity, record["spec"], settings.name or name
+        self._identity, self._spec, self._name = identity, record["spec"], name
 
     def open(self) -> None:
         try:

@@ -1,5 +1,6 @@
 """run.json: which run a folder holds, and which settings trained which of its steps."""
 
+import contextlib
 import hashlib
 import json
 import secrets
@@ -16,6 +17,7 @@ from trainmaster_trainer.storage.markers import FORMAT_VERSION, MARKER, read_mar
 from trainmaster_trainer.storage.paths import StoragePath
 
 _NEW_FOLDER = "give output.location a new folder. Nothing was touched."
+_LONGEST_LINEAGE = 20
 
 
 class Settings(Record):
@@ -35,6 +37,24 @@ class HistoryEntry(Settings):
     first_step: int
 
 
+class Ancestor(Record):
+    """A run whose result another began with."""
+
+    output: str
+    task: str
+    step: int
+    base: str | None = None
+    data: list[str] = []
+
+
+class FromRows(Record):
+    """What the rows decided of the model, so that a checkpoint can be exported without them."""
+
+    labels: list[str] | None = None
+    cuts_inputs: bool = False
+    turns_thinking_on: bool = False
+
+
 class RunRecord(Settings):
     """Its own settings are those of the last entry of its history."""
 
@@ -47,6 +67,8 @@ class RunRecord(Settings):
     digests: dict[str, str] | None = None  # of whole files, where the fingerprint has only samples of them
     data: Json | None = None
     formats: list[str] = []
+    from_rows: FromRows | None = None
+    lineage: list[Ancestor] | None = None  # oldest first
     job: str = ""  # the UID of the TrainingJob that lost_steps belongs to
     lost_steps: int = 0
     # A spec and a card, and what has failed under them, which later launches do not try again.
@@ -113,8 +135,10 @@ def run_id(root: StoragePath, earlier: RunRecord | None, fingerprint: Json, job:
 
 def check_same_run(root: StoragePath, earlier: RunRecord | None, fingerprint: Json) -> None:
     """A folder without results can be taken over: an earlier job may have failed on a typing mistake."""
+    if (root / "sweep.json").exists() and has_had_a_writer(root) and (root / "trials").children():
+        raise Failure(Reason.OUTPUT_CONFLICT, f"{root.location} holds a sweep. Put spec.sweep back, or {_NEW_FOLDER}")
     if not earlier:
-        if taken := next(_not_provably_ours(root), None):
+        if taken := next(not_provably_ours(root), None):
             raise Failure(
                 Reason.OUTPUT_CONFLICT,
                 f"{taken.location} exists, but no run.json says that it is Trainmaster's. Move it, or {_NEW_FOLDER}",
@@ -129,8 +153,25 @@ def different_run(root: StoragePath, changed: str) -> Failure:
     )
 
 
-def _not_provably_ours(root: StoragePath) -> Iterator[StoragePath]:
+def not_provably_ours(root: StoragePath) -> Iterator[StoragePath]:
     yield from (folder for folder in _result_folders(root) if (folder / MARKER).exists())
     if not has_had_a_writer(root):
         yield from (root / name for name in (*EXPORTS, "checkpoints") if (root / name).children())
         yield from (root / name for name in ("run.json", "metrics.jsonl", "compiled.bin") if (root / name).exists())
+
+
+def lineage_of(folder: StoragePath) -> list[Ancestor] | None:
+    """The runs that made a model or an adapter, if Trainmaster did."""
+    if not (run := run_in(marker := read_marker(folder) or {})):
+        return None
+    with contextlib.suppress(LookupError, TypeError, ValidationError):
+        spec = run.spec
+        own = Ancestor(
+            output=spec["output"]["location"],
+            task=spec["task"],
+            step=marker["weightsStep"],
+            base=spec["model"].get("source") or spec["model"].get("preset"),
+            data=[each["source"] for each in spec["data"].get("train", ())[:8]],
+        )
+        return [*(run.lineage or ())[-_LONGEST_LINEAGE:], own]
+    return None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.output.folder import OutputFolder
+from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import NEXT_EXPORT
 from trainmaster_trainer.storage.markers import (
@@ -31,6 +32,17 @@ _SAMPLE_BYTES = 32 << 20  # all of any file but the weights
 
 def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".safetensors.index.json", "prompts.json"))
+
+
+def file_digests(folder: StoragePath) -> dict[str, str]:
+    return {file: (folder / file).sampled_digest(_SAMPLE_BYTES) for file in folder.sizes()}
+
+
+def commit_digest(marker: Json) -> str:
+    """What another job pins of an export."""
+    return digest(
+        marker.get("weightsStep"), {name: each for name, each in marker.get("digests", {}).items() if is_weights(name)}
+    )
 
 
 def unchanged_files(folder: StoragePath, marker: Json) -> list[str]:
@@ -62,7 +74,7 @@ def replacing(output: OutputFolder, name: str, record: Json, world: World, warn:
 
     def finish() -> None:
         staged.publish()
-        digests = {file: (staged / file).sampled_digest(_SAMPLE_BYTES) for file in staged.sizes()}
+        digests = file_digests(staged)
         output.check_lock()
         commit(staged, record | {"digests": digests, "replaces": unchanged_files(target, read_marker(target) or {})})
         _switch(output, staged, target, warn)

@@ -5,16 +5,16 @@ from functools import partial
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Reason
-from trainmaster.api.report import Outcome, Plan
+from trainmaster.api.report import Commits, Outcome, Plan
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.adapters.base import Adapter
+from trainmaster_trainer.adapters.base import Adapter, Tensors
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.checkpoints import CheckpointStore, TrainerState
 from trainmaster_trainer.output.export import write_adapter, write_model
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.recorder import Recorder
-from trainmaster_trainer.output.replacing import missing_from, read_export, replacing, retire
+from trainmaster_trainer.output.replacing import commit_digest, missing_from, read_export, replacing, retire
 from trainmaster_trainer.runtime.channel import Reporter
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.layout import EXPORTS
@@ -31,11 +31,24 @@ class Results:
     checkpoints: CheckpointStore
     world: World
     reporter: Reporter
+    frozen: Tensors | None = None  # the frozen weights, which a sweep keeps from one trial to the next
 
     @property
     def folders(self) -> list[str]:
         """The last is the one that status names."""
+        if not self.spec.kind.trains:
+            return []
         return [*(self.adapter.folders if self.adapter else ()), *(["model"] if self.spec.writes_whole_model else [])]
+
+    @property
+    def base_commit(self) -> str | None:
+        model = self.spec.model
+        return self.recorder.launch.pins.get(f"model {model.source}@{model.revision or 'main'}")
+
+    def make_room(self) -> None:
+        """Before another model is loaded."""
+        if self.frozen:
+            self.frozen.clear()
 
     def _markers(self) -> dict[str, Json]:
         """Of the exports whose weights are whole."""
@@ -81,7 +94,7 @@ class Results:
         return marker
 
     def completed(self, state: TrainerState, marker: Json) -> Outcome:
-        for name, other in self._markers().items():
+        for name, other in (markers := self._markers()).items():
             is_stale = other["weightsStep"] != marker["weightsStep"] or not self.recorder.vouches_for(other)
             if is_stale and name not in self.folders:
                 self.world.on_leader(partial(retire, self.output, name, other, self.reporter.warn))
@@ -92,6 +105,8 @@ class Results:
             record.progress, record.warnings = progress.to_json(), self.reporter.report.warnings or []
         self.world.on_leader(self.recorder.write)
         self.reporter.report.model = folder.location
+        digests = {name: commit_digest(markers[name]) for name in self.folders if name in markers}
+        self.reporter.report.commits = Commits(**digests, base=self.base_commit)
         why = ": the rewards have risen, and no longer differ" if state.rewards and state.rewards.idle_steps else ""
         early = f"Stopped early, after step {state.step}{why}. " if progress and state.step < progress.max_steps else ""
         return Outcome.of(Reason.COMPLETED, f"{early}The {folder.name} is in {folder.location}.")

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 from trainmaster.api.base import Json
+from trainmaster.api.scores import lower_is_better
 from trainmaster_trainer.storage.markers import read_versioned
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.storage.signed import beside
@@ -48,7 +49,7 @@ def direction(name: str, change: Json | None) -> int:
     if not change or change.get("low") is None:
         return 0
     rise = (change["low"] > 0) - (change["high"] < 0)
-    return -rise if name.lower().endswith(("loss", "load", "unduecalls")) else rise
+    return -rise if lower_is_better(name) else rise
 
 
 def interval_text(change: Json | None) -> str:

@@ -10,6 +10,7 @@ from typing import Protocol
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.mlflow_tracking import MlflowRun
 from trainmaster_trainer.output.wandb_tracking import WandbRun
 from trainmaster_trainer.runtime.redaction import redact
@@ -108,14 +109,18 @@ class Trackers(list[Tracker]):
 
     _files: StoragePath | None = None  # Weights & Biases' own
 
-    def start(self, spec: Spec, record: Json, root: StoragePath, warn: Callable[[str], None]) -> None:
+    def start(self, spec: Spec, record: Json, output: OutputFolder, warn: Callable[[str], None]) -> None:
         identity = record["id"]  # all attempts of one run add to one chart
         runs: list[TrackedRun] = []
-        if spec.tracking.wandb:
-            self._files = root / "tracking"
-            runs.append(WandbRun(spec.tracking.wandb, identity, record, root.name, self._files.staging()))
-        if spec.tracking.mlflow:
-            runs.append(MlflowRun(spec.tracking.mlflow, identity, record, root.name))
+
+        def name(stated: str | None) -> str:
+            return (stated or output.home.name) + f"-{output.root.name}" * bool(output.sweep)
+
+        if wandb := spec.tracking.wandb:
+            self._files = output.root / "tracking"
+            runs.append(WandbRun(wandb, identity, record, name(wandb.name), self._files.staging()))
+        if mlflow := spec.tracking.mlflow:
+            runs.append(MlflowRun(mlflow, identity, record, name(mlflow.name)))
         self.extend(Tracker(run, warn) for run in runs)
         for tracker in self:
             tracker.await_start()

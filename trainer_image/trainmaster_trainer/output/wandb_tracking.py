@@ -21,7 +21,7 @@ class WandbRun:
         self._arguments = {
             "project": settings.project,
             "entity": settings.entity,
-            "name": settings.name or name,
+            "name": name,
             "resume": "allow",
             "dir": folder,
             "config": {key: record[key] for key in ("spec", "plan", "schedule")},

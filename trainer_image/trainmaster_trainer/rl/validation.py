@@ -6,8 +6,9 @@ import numpy as np
 
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.data.examples import Dataset, draws_of
+from trainmaster_trainer.data.order import set_names
 from trainmaster_trainer.engines.base import Engine
-from trainmaster_trainer.evaluation.intervals import Measurement, jackknife
+from trainmaster_trainer.evaluation.intervals import Measurement, by_set, jackknife
 from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.rl.batches import request_for
 from trainmaster_trainer.rl.rewards import Rewards
@@ -34,7 +35,7 @@ class RewardValidation:
         except Stopped:
             return None
         # Always as at the last step, so that a reward which changes with the step measures all models alike.
-        last = self.corpus.max_steps
+        last = max(1, self.corpus.max_steps)
         scored = self.rewards.score(examples, answers, {"global_step": last, "max_steps": last, "epoch": 0.0})
         values = np.hstack([scored.totals, scored.parts[:, 0]])
         names = ["reward", *(f"rewards/{name}" for name in settings.reward_names)]
@@ -48,7 +49,12 @@ class RewardValidation:
             [each.to_json() for each in settings.rewards],
             settings.max_new_tokens,
         )
-        measured = jackknife(np.stack([np.nan_to_num(values), ~np.isnan(values)], axis=1), means, len(values), key)
+        table = np.stack([np.nan_to_num(values), ~np.isnan(values)], axis=1)
+
+        def measure(chosen: np.ndarray) -> Measurement:
+            return jackknife(table[chosen], means, len(chosen), key).model_copy(update={"of_users": names})
+
+        measured = by_set(set_names(dataset), measure)
         length = float(np.mean([len(each.tokens) for (each,) in answers]))
         return {"loss": -measured.scores.get("reward", 0.0), **measured.scores, "completionLength": length}, measured
 

@@ -19,7 +19,7 @@ from trainmaster_trainer.training.trainer import Trainer
 from trainmaster_trainer.training.validating import Validator
 
 
-def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Trainer:
+def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler, pause_at: float) -> Trainer:
     job, world, reporter, results, recorder = run.job, run.world, run.reporter, run.results, run.recorder
     spec, plan, output, corpus = job.spec, results.plan, results.output, run.corpus
     require_variables(plan, run.options, world)
@@ -27,7 +27,7 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
     state, lost = run.as_own(saved.state if saved else TrainerState()), rewind_to(run, saved, exported)
     if isinstance(start, Resume) and start.left_over:
         corpus = replace(corpus, left_over=(state.step + 1, start.left_over))
-    world.on_leader(lambda: run.trackers.start(spec, recorder.launch.to_json(), output.root, reporter.warn))
+    run.start_trackers()
     if not saved:
         run.evaluation.before_training()
 
@@ -51,4 +51,5 @@ def build_trainer(run: Run, start: Fresh | Resume, profiler: Profiler) -> Traine
         state=state,
         callbacks=callbacks,
         reached_before=state.step + lost,
+        pause_at=pause_at,
     )

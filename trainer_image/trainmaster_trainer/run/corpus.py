@@ -26,7 +26,7 @@ def load_corpus(
 ) -> tuple[Corpus, ModelDescription]:
     """The model comes back as the data needs it."""
     spec, inputs = job.spec, job.identity.inputs
-    task = TASKS[spec.task].rows(spec, job.model)
+    task = TASKS[spec.scored_task].rows(spec, job.model)
     task.is_earlier_run = job.is_earlier_run
 
     keys = SourceKeys.of(job, output, world)

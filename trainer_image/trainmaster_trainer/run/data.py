@@ -6,6 +6,7 @@ from trainmaster.api.reasons import Failure
 from trainmaster_trainer.adapters.lora.stop_token import check_stop_token
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.evaluation.questions import Questions, check_questions, questions_of
+from trainmaster_trainer.evaluation.scorers import Scorers
 from trainmaster_trainer.output.checkpoints import TrainerState
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.record import markers_of
@@ -28,11 +29,16 @@ class JobWithData:
 def load_data(job: ResolvedJob, output: OutputFolder, world: World, reporter: Reporter) -> JobWithData:
     reporter.enter("PreparingData")
     world.on_leader(lambda: recover_renames(output, reporter.warn))
-    world.on_leader(lambda: job.identity.digests.keep_in(output.root))
+    world.on_leader(lambda: job.identity.digests.keep_in(output.home))
     corpus, model = load_corpus(job, output, world, reporter.note_rows)
     job = job.with_model(model, world)
     world.on_leader(lambda: _check_results(job, corpus, output))
-    has_frozen_head = job.spec.lora and job.spec.model.pretrained and not getattr(job.adapter, "trains_head", True)
+    has_frozen_head = (
+        job.spec.kind.trains
+        and job.spec.lora
+        and job.spec.model.pretrained
+        and not getattr(job.adapter, "trains_head", True)
+    )
     if (files := job.identity.model) and has_frozen_head and "chat" in corpus.formats and not job.earlier:
         world.on_leader(lambda: check_stop_token(model, files))
     if (grpo := job.spec.grpo) and not job.earlier:
@@ -44,6 +50,12 @@ def load_data(job: ResolvedJob, output: OutputFolder, world: World, reporter: Re
         questions = questions_of(corpus.to_answer, model, settings, job.spec.new_tokens)
         if not job.is_earlier_run:
             check_questions(questions, settings)
+        if job.identity.scorers and not job.earlier:  # once each, so that one which cannot work takes no GPU
+            first, scorers = (
+                questions.asked[questions.last_of_rows[0]],
+                Scorers(settings, job.identity.scorers, model.tokenizer),
+            )
+            world.on_leader(lambda: scorers.scores([first], [first.right[0] or "An answer."]))
     reporter.report.data = corpus.counts
     for warning in corpus.warnings:
         reporter.warn(warning)

@@ -1,9 +1,13 @@
 """The inputs and settings that tell one run from another."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainmaster.api.adapters import Lora
 from trainmaster.api.base import Json
 from trainmaster.api.identity import run_settings
+from trainmaster.api.reasons import Failure
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.adapters.choice import adapter_for
@@ -19,6 +23,17 @@ from trainmaster_trainer.storage.markers import FORMAT_VERSION
 from trainmaster_trainer.storage.paths import StoragePath
 
 
+@contextlib.contextmanager
+def _named_as(adapter: ModelFiles | None) -> Iterator[None]:
+    """An adapter's checks speak of lora.from."""
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(
+            failure.reason, failure.message.replace("spec.lora.from", adapter.field if adapter else "spec.lora")
+        ) from failure
+
+
 @dataclass(frozen=True)
 class Identity:
     model: ModelFiles | None
@@ -30,29 +45,34 @@ class Identity:
     reference: ModelFiles | None  # a teacher, or a stated reference
     chat_template: str | None  # if the spec gives its location
     earlier_adapter: ModelFiles | None
-    functions: list[FunctionSource]
+    functions: list[FunctionSource]  # that give rewards
     digests: Digests
     is_earlier_run: bool  # an earlier release began it, so it keeps the defaults of that
+    scorers: list[FunctionSource]
+    reference_adapter: ModelFiles | None
 
     @property
     def whole_digests(self) -> dict[str, str]:
         return {location: entry["digest"] for location, entry in self.digests.found.items()}
 
     def check_adapters_base(self, spec: Spec) -> None:
-        if (base := self.model) and self.earlier_adapter and spec.lora and not spec.lora.allow_other_base:
+        def check(adapter: ModelFiles, base: ModelFiles) -> None:
             sampled = SampledDigests(self.digests.found)
-            check_base(
-                self.earlier_adapter,
-                base,
-                lambda began: base.identity(sampled if began < FORMAT_VERSION else self.digests),
-            )
+            check_base(adapter, base, lambda began: base.identity(sampled if began < FORMAT_VERSION else self.digests))
+
+        if self.model and self.earlier_adapter and spec.lora and not spec.lora.allow_other_base:
+            check(self.earlier_adapter, self.model)
+        if self.reference and self.reference_adapter:
+            with _named_as(self.reference_adapter):
+                check(self.reference_adapter, self.reference)
 
     def fetch(self) -> None:
         """Called on one rank of each node, so that the others find the files there."""
         for files in filter(None, (self.model, self.tokenizer, self.reference)):
             files.fetch_description()
-        if self.earlier_adapter and (self.earlier_adapter.fetch_description() / "adapter_config.json").exists():
-            self.earlier_adapter.fetch_weights("adapter_model.safetensors")
+        for files in filter(None, (self.earlier_adapter, self.reference_adapter)):
+            if (files.fetch_description() / "adapter_config.json").exists():
+                files.fetch_weights("adapter_model.safetensors")
 
     def with_weights(self, spec: Spec) -> list[ModelFiles]:
         return [files for files in (self.reference, self.model if spec.model.pretrained else None) if files]
@@ -69,13 +89,23 @@ class Identity:
     def adapter(self, spec: Spec, model: ModelDescription) -> Adapter | None:
         return adapter_for(spec, model, self.model, self.earlier_prompts, self.earlier_adapter)
 
+    def adapter_of_reference(self, spec: Spec, reference: ModelDescription) -> Adapter | None:
+        """An adapter that is scored against its own base meets that as it did in training, quantized or not."""
+        is_own_base = not spec.kind.trains and self.reference and self.reference.location == spec.model.source
+        quantize = spec.lora.quantize if spec.lora and is_own_base else None
+        if not (self.reference_adapter or quantize):
+            return None
+        own = spec.model_copy(update={"lora": Lora(quantize=quantize)})
+        with _named_as(self.reference_adapter):
+            return adapter_for(own, reference, self.reference, None, self.reference_adapter)
+
     def describe_reference(self, spec: Spec, model: ModelDescription) -> ModelDescription | None:
         return describe_reference(spec, model, self.reference) if self.reference else None
 
     def tokenizing_settings(self, spec: Spec, model: ModelDescription) -> object:
         """Besides a source's own settings and contents, all that decides how its rows become tokens."""
         return [
-            spec.task,
+            spec.scored_task,
             self.contents,
             spec.model.config,
             model.sequence_length if spec.kind.reads_documents else model.length_limit,
@@ -84,8 +114,8 @@ class Identity:
             spec.data.format_options,
             spec.data.special_tokens,
             *(
-                [spec.grpo.reward_names, spec.evaluation.generate and spec.evaluation.generate.metrics]
-                if spec.grpo
+                [spec.grpo and spec.grpo.reward_names, spec.evaluation.generate and spec.evaluation.generate.metrics]
+                if spec.scored_task == "grpo"
                 else ()
             ),
             *(spec.model.add_tokens or ()),

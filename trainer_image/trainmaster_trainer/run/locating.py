@@ -49,11 +49,14 @@ def find_identity(
         earlier = earlier / "model" if (earlier / "model" / table.INDEX).exists() else earlier
         table.PromptTable.read(earlier)
         contents["promptLearning.restoreFrom"] = "".join(digests.of([earlier / name for name in table.FILES]))
-    reference = None
+    reference = reference_adapter = None
     if spec.reference_model:
         field, stated = spec.reference_model
         reference = _pinned(field, stated.source, stated.revision, volumes, pins)
         contents[field] = reference.identity(digests)
+        if stated.adapter:
+            reference_adapter = _pinned(f"{field}.adapter", stated.adapter, None, volumes, pins)
+            contents[f"{field}.adapter"] = reference_adapter.identity(digests)
     template = None
     if location := spec.data.template_location:
         template = read_chat_template(_pinned("data.chatTemplate", location, None, volumes, pins))
@@ -61,7 +64,7 @@ def find_identity(
     adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
     if adapter:
         contents["lora.from"] = adapter.identity(digests)
-    functions = [FunctionSource.find(field, location, volumes) for field, location in spec.functions.items()]
+    functions = [FunctionSource.find(field, location, volumes) for field, location in spec.reward_functions.items()]
     contents |= {f"the source of {each.field.removeprefix('spec.')}": each.digest for each in functions}
     return Identity(
         model,
@@ -76,4 +79,6 @@ def find_identity(
         functions,
         digests,
         is_earlier_run,
+        [FunctionSource.find(field, location, volumes) for field, location in spec.scoring_functions.items()],
+        reference_adapter,
     )

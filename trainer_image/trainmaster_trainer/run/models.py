@@ -4,6 +4,7 @@ import gc
 
 import torch
 
+from trainmaster.api.identity import starting_identity
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import Engine, EngineInputs
 from trainmaster_trainer.engines.choice import engine_for
@@ -34,23 +35,26 @@ def load_reward_model(run: Run, objective: Objective) -> ShardedFrozenModel:
     assert job.reference
     weights = _initial_weights(run, job.reference, job.identity.reference)
     plan = plan.model_copy(update={"share_prefixes": plan.share_prefixes and not job.reference.is_encoder})
-    spec = as_classifying(job.spec)
+    spec, adapter = as_classifying(job.spec), job.identity.adapter_of_reference(job.spec, job.reference)
     return ShardedFrozenModel(
-        EngineInputs(spec, plan, job.reference, run.world, objective, None, weights, None, run.reporter.warn)
+        EngineInputs(spec, plan, job.reference, run.world, objective, adapter, weights, None, run.reporter.warn)
     )
 
 
 def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> Engine:
     job, spec, world, reporter, plan = run.job, run.job.spec, run.world, run.reporter, run.results.plan
     make_engine, source = engine_for(plan, world), job.identity.model if spec.model.pretrained else None
-    objective = TASKS[spec.task].objective(spec, job.model)
+    objective = TASKS[spec.scored_task].objective(spec, job.model)
 
     def load_frozen_model() -> ShardedFrozenModel:
         model = job.reference or job.model
         weights = _initial_weights(run, model, job.identity.reference or source)
         reporter.say("Loading the frozen model")
-        starts_elsewhere = not job.reference and spec.lora and (spec.lora.start or spec.lora.quantize)
-        adapter = job.adapter if starts_elsewhere else None  # the reference is the model as it starts
+        run.results.make_room()
+        if job.reference:
+            adapter = job.identity.adapter_of_reference(spec, job.reference)
+        else:  # it is the model as it starts
+            adapter = job.adapter if spec.lora and (spec.lora.start or spec.lora.quantize) else None
         return ShardedFrozenModel(
             EngineInputs(spec, plan, model, world, objective, adapter, weights, None, reporter.warn)
         )
@@ -59,6 +63,7 @@ def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> En
         reporter.say(remark)
     # A reference's scores are of use only to a model that rounds as it did.
     identity = job.fingerprint | {"training.precision": plan.precision}
+    identity = starting_identity(identity, plan.precision) if run.results.output.sweep else identity
     objective.prepare(ObjectiveSetup(load_frozen_model, corpus, identity, run.results.output, world))
     gc.collect()  # a frozen model that the objective has not kept goes before this one comes
     torch.cuda.empty_cache()
@@ -72,8 +77,11 @@ def build_engine(run: Run, corpus: Corpus, checkpoint: StoragePath | None) -> En
     reporter.enter("LoadingModel")
     routed = with_routing(objective, job.model)
     engine = make_engine(
-        EngineInputs(spec, plan, job.model, world, routed, job.adapter, weights, checkpoint, reporter.warn)
+        EngineInputs(
+            spec, plan, job.model, world, routed, job.adapter, weights, checkpoint, reporter.warn, run.results.frozen
+        )
     )
+    run.check_sources()  # they may have changed while they were read
     run.recorder.launch.plan = plan.to_json()  # the engine has tried the model, and may have corrected it
     run.recorder.launch.needs_source = bool(weights and (weights.carried or weights.is_untied)) or None
     return engine

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from trainmaster.api.report import Assignment
 from trainmaster.api.spec import Spec
@@ -27,11 +27,11 @@ def connect(assignment: Assignment, options: LaunchOptions, reporter: Reporter) 
 
 @contextlib.contextmanager
 def locked_output(
-    job: ResolvedJob, root: StoragePath, assignment: Assignment, world: World
+    check: Callable[[StoragePath], None], root: StoragePath, assignment: Assignment, world: World
 ) -> Iterator[tuple[OutputFolder, StopRequest]]:
     lock = world.on_leader_only(lambda: WriterLock(root, assignment.uid, assignment.attempt))
     try:
-        world.on_leader(lambda: job.check_output(root))  # the last writer may have saved meanwhile
+        world.on_leader(lambda: check(root))  # the last writer may have saved meanwhile
         output = OutputFolder(root, world.on_leader(lambda: lock.number if lock else 0))
         yield output, StopRequest(lock.note_stopping if lock else lambda: None)
     finally:

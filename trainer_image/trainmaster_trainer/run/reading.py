@@ -50,9 +50,13 @@ def datasets_of(loaded: Sequence[Loaded], role: str) -> list[Any]:
     return [each.dataset for each in loaded if each.item.role == role and each.dataset is not None]
 
 
+def main_role(spec: Spec) -> str:
+    return "train" if spec.kind.trains else "validation"
+
+
 def fit_model(spec: Spec, task: Task, model: ModelDescription, loaded: Sequence[Loaded]) -> ModelDescription:
     """With what the rows decide: its length, its classes, and how its export must prompt."""
-    model = task.model_for(model, datasets_of(loaded, "train"), datasets_of(loaded, "validation"))
+    model = task.model_for(model, datasets_of(loaded, main_role(spec)), datasets_of(loaded, "validation"))
     tallies = [each.tally for each in loaded]
     if not (spec.training.sequence_length or spec.kind.reads_documents):
         longest = (
@@ -64,13 +68,17 @@ def fit_model(spec: Spec, task: Task, model: ModelDescription, loaded: Sequence[
             check_options(model)
         thinking = sum(each.notes[THINKING_TURNED_ON].count for each in tallies if THINKING_TURNED_ON in each.notes)
         mostly_thinks = 2 * thinking > sum(each.chats for each in tallies)
-        model = replace(model, exported_template=exported_template(model, mostly_thinks))
+        model = replace(
+            model, exported_template=exported_template(model, mostly_thinks), turns_thinking_on=mostly_thinks
+        )
     return replace(model, cuts_inputs=any(each.truncated for each in tallies))
 
 
 def split_rows(spec: Spec, loaded: Sequence[Loaded], picks_of: Callable[[Callable[[], Picks]], Picks] | None) -> Splits:
     """`picks_of` calls what it is given, or knows the result. Without it, rows are not compared."""
     train, validation = datasets_of(loaded, "train"), datasets_of(loaded, "validation")
+    if not spec.kind.trains:  # they stand in for training rows, of which none is drawn
+        return Splits(validation, {"validation": Joined(validation)}, {})
     is_apart = spec.kind.reads_documents or any(entry.weight for entry in spec.data.train or ())
     holds_out = validation or spec.data.validation_fraction or spec.data.test_fraction
 

@@ -57,20 +57,34 @@ def _planned(
     spec: Spec, identity: Identity, earlier: RunRecord | None, model: ModelDescription, world: World
 ) -> ResolvedJob:
     reference, adapter = identity.describe_reference(spec, model), identity.adapter(spec, model)
+    if reference:  # so that one which does not fit is refused now
+        identity.adapter_of_reference(spec, reference)
     as_adapted = spec.model_copy(update={"lora": getattr(adapter, "settings", None)})  # lora.from has its own rank
     planner, plan = first_plan(as_adapted, model, reference, world, earlier.plan.get("engine") if earlier else None)
     fingerprint = identity.fingerprint(spec, plan.engine, model.sequence_length)
     return ResolvedJob(spec, identity, earlier, model, reference, adapter, planner, plan, fingerprint)
 
 
-def resolve(spec: Spec, volumes: dict[str, str], root: StoragePath, world: World, reporter: Reporter) -> ResolvedJob:
+def resolve(
+    spec: Spec,
+    volumes: dict[str, str],
+    root: StoragePath,
+    world: World,
+    reporter: Reporter,
+    sweep: tuple[StoragePath, dict[str, str]] | None = None,
+) -> ResolvedJob:
+    """`sweep`: of a trial, the sweep's folder and the hub commits that all its trials keep to."""
     reporter.enter("Downloading")
     record, is_begun = world.on_leader(lambda: (find_run(root), has_results(root)))
-    earlier, pins = record if is_begun else None, record.pins if record else {}
+    # A run keeps to its commits. An evaluation is of the model as it is now.
+    earlier, (home, pins) = (
+        record if is_begun else None,
+        sweep or (root, record.pins if record and spec.kind.trains else {}),
+    )
     spec, is_earlier_run = (with_its_settings(spec, earlier), True) if began_earlier(earlier) else (spec, False)
 
     def identify() -> Identity:
-        digests = (SampledDigests if is_earlier_run else Digests).kept_in(root)
+        digests = (SampledDigests if is_earlier_run else Digests).kept_in(home)
         identity = find_identity(spec, volumes, pins, digests, is_earlier_run)
         if not earlier:
             identity.check_adapters_base(spec)

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from trainmaster.api.base import Json
+from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import DataCounts, RowCounts
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.holdout import Picks, Splits
-from trainmaster_trainer.data.order import Blend, Joined, Shuffled, Subset
+from trainmaster_trainer.data.order import Blend, Joined, NamedSets, Picked, Shuffled, Subset
 from trainmaster_trainer.output.cache import cached
 from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.output.scores import digest
@@ -56,18 +57,18 @@ def assemble_corpus(
     drawn_from = [each.item for each in loaded if (each.item.role == "validation") == bool(spec.data.validation)]
     draw = None if spec.data.validation else (spec.data.validation_fraction, spec.data.test_fraction, training.seed)
     sources = [(sorted(each.contents.values()), each.entry.split, each.entry.columns) for each in drawn_from]
+    examples = (training.max_steps or 0) * training.global_batch_size or (training.epochs or 1) * train.epoch_size
     return Corpus(
         train=train,
-        validation=_sample(validation, spec.evaluation.max_examples),
+        validation=_sample_of_each_set(validation, loaded, spec.evaluation.max_examples),
         test=_sample(splits.held_out.get("test"), spec.evaluation.max_examples),
         counts=DataCounts(**counts),
         batch_size=training.global_batch_size,
-        total_examples=(training.max_steps or 0) * training.global_batch_size
-        or (training.epochs or 1) * train.epoch_size,
+        total_examples=examples if spec.kind.trains else 0,
         formats=formats,
         keys=keys,
         warnings=warnings_of(loaded, splits),
-        to_answer=_sample(validation, generate.max_examples) if generate else None,
+        to_answer=_sample_of_each_set(validation, loaded, generate.max_examples) if generate else None,
         reading=version,
         columns=list(dict.fromkeys(name for each in loaded for name in each.tally.used_columns)),
         held_out_key=digest(sources, draw, len(validation or ()), spec.evaluation.max_examples),
@@ -76,3 +77,22 @@ def assemble_corpus(
 
 def _sample(dataset: Dataset | None, most: int | None) -> Dataset | None:
     return Subset(dataset, 0, most, derive_seed("validation")) if dataset and most and most < len(dataset) else dataset
+
+
+def _sample_of_each_set(validation: Dataset | None, loaded: list[Loaded], most: int | None) -> Dataset | None:
+    sources = [each for each in loaded if each.item.role == "validation" and each.dataset is not None]
+    if not (validation and any(each.item.entry.name for each in sources)):
+        return _sample(validation, most)
+    names = np.repeat([each.item.entry.name or "" for each in sources], [len(each.dataset) for each in sources])
+    kept = names[validation.indices] if isinstance(validation, Picked) else names  # those that training lacks
+    sets = {}
+    for name in dict.fromkeys(names.tolist()):
+        if own := _sample(Picked(validation, np.flatnonzero(kept == name)), most):
+            sets[name] = own
+        elif name:
+            raise Failure(
+                Reason.BAD_DATA,
+                f"spec.data.validation: all rows of set {name} are also in data.train. Name other rows, or set "
+                "data.allowOverlap: true.",
+            )
+    return NamedSets(sets)

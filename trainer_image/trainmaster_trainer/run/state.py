@@ -11,6 +11,7 @@ from trainmaster_trainer.output.record import RunRecord, run_id
 from trainmaster_trainer.output.recorder import Recorder
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.output.tracking import Trackers
+from trainmaster_trainer.run.commits import check_commits
 from trainmaster_trainer.run.data import JobWithData
 from trainmaster_trainer.run.earlier_releases import reading_warning
 from trainmaster_trainer.run.evaluators import build_evaluation
@@ -30,10 +31,18 @@ class Run:
     launch_log: LaunchLog
     trackers: Trackers
     stop: StopRequest
+    assignment: Assignment
 
     def __post_init__(self) -> None:
         self.job, self.corpus = self.data.job, self.data.corpus
         self.world, self.reporter, self.recorder = self.results.world, self.results.reporter, self.results.recorder
+
+    def check_sources(self) -> None:
+        check_commits(self.job.spec, self.assignment, self.world)
+
+    def start_trackers(self) -> None:
+        spec, record, output = self.job.spec, self.recorder.launch.to_json(), self.results.output
+        self.world.on_leader(lambda: self.trackers.start(spec, record, output, self.reporter.warn))
 
     def as_own(self, state: TrainerState) -> TrainerState:
         """Goodput sets kept time against held time, and both are of one TrainingJob."""
@@ -49,6 +58,7 @@ def open_run(
     stop: StopRequest,
     world: World,
     reporter: Reporter,
+    frozen: dict | None = None,
 ) -> Run:
     job, spec, report = data.job, data.job.spec, reporter.report
     earlier = world.on_leader(lambda: job.record_in(output.root))
@@ -62,7 +72,7 @@ def open_run(
     )
     recorder, checkpoints = Recorder.of(output, earlier, launch, reporter.warn), CheckpointStore(output, spec, world)
     report.plan, report.lost_steps, report.checkpoints = plan, launch.lost_steps, checkpoints.reported()
-    results = Results(spec, plan, job.model, job.adapter, output, recorder, checkpoints, world, reporter)
+    results = Results(spec, plan, job.model, job.adapter, output, recorder, checkpoints, world, reporter, frozen)
     evaluation = build_evaluation(data, results, assignment.volumes, stop)
     launch_log = LaunchLog(output, reporter, {"job": assignment.uid, "attempt": assignment.attempt})
-    return Run(data, options, earlier, results, evaluation, launch_log, Trackers(), stop)
+    return Run(data, options, earlier, results, evaluation, launch_log, Trackers(), stop, assignment)

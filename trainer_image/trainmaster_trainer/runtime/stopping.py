@@ -19,6 +19,9 @@ class StopRequest:
         """Until it is caught, SIGTERM ends the process at once."""
         signal.signal(signal.SIGTERM, self._note)
 
+    def release(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         before = signal.signal(signal.SIGTERM, self._note)

@@ -138,3 +138,15 @@ class World:
         if failure := next((result for result in results if isinstance(result, Failure)), None):
             raise failure
         return results
+
+
+class Alone(World):
+    """One process on the CPU, for work that the ranks otherwise do together."""
+
+    def __init__(self) -> None:
+        self.rank = self.local_rank = self.node = 0
+        self.size = self.nodes = 1
+        self.device = torch.device("cpu")
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]

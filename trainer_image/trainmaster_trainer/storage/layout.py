@@ -10,7 +10,7 @@ CACHED = re.compile(r"([0-9a-f]{16})-w(\d+)")
 NEXT_EXPORT = re.compile(r"\.next-(model|adapter)-w(\d+)")
 _OWN_PATHS = re.compile(
     r"/(?=(run\.json|metrics\.jsonl)(\.[^/]*)?$|(trainmaster-)?(evaluation\.json|report\.html)$|"
-    r"compiled(-\d+)?\.bin$"
+    r"compiled(-\d+)?\.bin$|sweep\.json$|trials/\d+/|from-checkpoint-[0-9a-f-]+/"
     rf"|(model|adapter)(-step-\d+)?/|(checkpoints|tensorboard|tracking|profiles|logs|writers|launches)/"
     rf"|cache/digests\.json|cache/{CACHED.pattern}/|{NEXT_EXPORT.pattern}/)"
 )

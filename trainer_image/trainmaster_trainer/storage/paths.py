@@ -206,6 +206,9 @@ class StoragePath:
         """This file or folder on the local disk; of a folder, at least the files that match."""
         return Path(self.path)
 
+    def forget_fetched(self) -> None:
+        """Of a folder that will change, or is no longer needed on this node."""
+
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -174,3 +175,6 @@ class S3Path(StoragePath):
                 self.fs.get_file(self.path, f"{local}.partial")
                 Path(f"{local}.partial").rename(local)
         return local
+
+    def forget_fetched(self) -> None:
+        shutil.rmtree(self._local("incoming"), ignore_errors=True)

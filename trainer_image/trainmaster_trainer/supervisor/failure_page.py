@@ -7,7 +7,13 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Assignment, Outcome, Report
 
 _MOST_SECONDS = 15  # the storage may be what has failed
-_WITHOUT_A_PAGE = (Reason.COMPLETED, Reason.PREPARED, Reason.PREEMPTED, Reason.OUTPUT_CONFLICT)
+_WITHOUT_A_PAGE = (
+    Reason.COMPLETED,
+    Reason.PREPARED,
+    Reason.PREEMPTED,
+    Reason.OUTPUT_CONFLICT,
+    Reason.EVALUATION_FAILED,
+)
 
 
 def write_failure_page(output: str, assignment: Assignment, outcome: Outcome) -> None:

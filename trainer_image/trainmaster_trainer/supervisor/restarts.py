@@ -44,7 +44,7 @@ class RestartPolicy:
         if cause.cause is Reason.REPLANNED and report.plan and (report.plan.variables or {}) != options.variables:
             return again.model_copy(update={"variables": report.plan.variables or {}})
         saved = report.checkpoints.latest.step if report.checkpoints and report.checkpoints.latest else 0
-        if saved > self._saved_step:
+        if saved != self._saved_step:  # a sweep goes back, to another trial
             self._saved_step, self._since_save = saved, 0
         if cause.final or cause.cause not in _CURED_BY_A_RESTART:
             return None

@@ -68,7 +68,7 @@ class Classification(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         self.formats = ["labelled"]
         self._model, self._limit = model, LengthLimit.of(spec, model)
-        self._stated = spec.data.labels or []
+        self._stated, self._trains = spec.data.labels or [], spec.kind.trains
         self._tokenizer = model.require_tokenizer()
         if self._tokenizer.pad_token is None:  # whoever uses the result in batches needs one
             self._tokenizer.pad_token = model.require_eos().eos_token
@@ -142,10 +142,7 @@ class Classification(Task):
         return LabelledTexts(StoredExamples(folder), json.loads((folder / "names").read_text()), declared, padding)
 
     def model_for(self, model: ModelDescription, train: list[Any], held_out: list[Any]) -> ModelDescription:
-        config, origins = (
-            copy.deepcopy(model.config),
-            {label: row for each in train for label, row in each.origins.items()},
-        )
+        config, origins = model.config, {label: row for each in train for label, row in each.origins.items()}
         has_head = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         stored = [str(config.id2label[number]) for number in range(config.num_labels)]
         stored *= has_head or model.has_adapters_head
@@ -153,6 +150,15 @@ class Classification(Task):
         classes = (
             classes_as_before(origins, stored) if self.is_earlier_run else choose_classes(origins, declared, stored)
         )
+        if not (self._trains or classes.keeps_head):
+            known = (
+                f"the model's labels are {', '.join(stored)[:400]}" if stored else "the model has no head for labels"
+            )
+            raise Failure(
+                Reason.BAD_DATA,
+                f"spec.data.validation: its labels are {', '.join(origins)[:400]}, and {known}. Score a classifier on "
+                "its own labels.",
+            )
         if model.has_adapters_head and not classes.keeps_head:
             raise Failure(
                 Reason.INVALID_SPEC,
@@ -167,9 +173,13 @@ class Classification(Task):
                     f"{dataset.origins[label]}: label {label} is not in the training data, whose labels are: "
                     f"{', '.join(classes.names)[:400]}. Mend it, or add it to {'data.labels' if declared else 'them'}.",
                 )
-        config.id2label = dict(enumerate(classes.names))
+        return self.with_classes(model, classes.names, model.has_adapters_head or not classes.keeps_head)
+
+    def with_classes(self, model: ModelDescription, names: list[str], has_new_head: bool) -> ModelDescription:
+        config = copy.deepcopy(model.config)
+        config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in config.id2label.items()}
         config.problem_type = "single_label_classification"
         if not model.is_encoder:
             config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
-        return replace(model, config=config, has_new_head=model.has_adapters_head or not classes.keeps_head)
+        return replace(model, config=config, has_new_head=has_new_head)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from trainmaster.api.inputs import DataSource
 from trainmaster_trainer.data.chats.conversations import has_no_weight
-from trainmaster_trainer.data.columns import check_unread
 from trainmaster_trainer.data.examples import CHOSEN, REJECTED
 from trainmaster_trainer.data.overlong import PROMPT_TOO_LONG
 from trainmaster_trainer.data.pairs import SHAPES, read_pair
@@ -33,8 +32,7 @@ class PreferencePairs(FineTuning):
             elif pair[0] == pair[1]:
                 tally.drop(row, "both sides of the pair are the same")
             else:
-                if not self.is_earlier_run:
-                    check_unread(row, entry.ignore_columns, "preference")
+                self._check_unread(row, entry, "preference")
                 yield row, "prompt-completion", list(pair)
             row.columns.in_turns.clear()
 

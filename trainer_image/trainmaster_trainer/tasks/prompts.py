@@ -10,7 +10,6 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.data import formats
 from trainmaster_trainer.data.chats.conversations import Conversation, has_no_weight
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
-from trainmaster_trainer.data.columns import check_unread
 from trainmaster_trainer.data.records import record_of, reference_of
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
@@ -36,10 +35,9 @@ class Prompts(FineTuning):
 
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         super().__init__(spec, model)
-        assert spec.grpo
         self._model, self._chats, self._opening = model, ChatTokenizer(model), opening_tokens(model.tokenizer)
-        self._has_function = bool(spec.functions)
-        self._metrics = [each.metric for each in spec.grpo.rewards if each.metric]
+        self._has_function = bool(spec.reward_functions)
+        self._metrics = [each.metric for each in (spec.grpo.rewards if spec.grpo else ()) if each.metric]
         self._metrics += spec.evaluation.generate.metrics if spec.evaluation.generate else []
         self._needs_reference = bool(set(self._metrics) - {"validJson"})
 
@@ -83,13 +81,16 @@ class Prompts(FineTuning):
             return None
         for problem in filter(None, (problem_with_reference(each, right) for each in self._metrics)):
             raise row.error(problem)
-        if not self._has_function:
-            check_unread(row, entry.ignore_columns, "grpo")
+        if self._has_function:
+            row.columns.used.update(row.values)
+        else:
+            self._check_unread(row, entry, "grpo")
         tokens = [*self._tokens(row, prompt), self._model.tokenizer.eos_token_id]
         check_vocabulary(row, tokens, self._model.text_config.vocab_size)
         if not (fitting := self._limit.cut(row, [Tokenized(tokens, [False] * (len(tokens) - 1) + [True])], tally)):
             return None
-        record = record_of(row, prompt.messages if isinstance(prompt, Conversation) else prompt, self._has_function)
+        has_function = self._has_function or entry.source in self._for_functions
+        record = record_of(row, prompt.messages if isinstance(prompt, Conversation) else prompt, has_function)
         return [replace(fitting[0][0], row=record | {"right": right})]
 
     def _split(self, row: Row, row_format: RowFormat) -> tuple[str | Conversation, tuple[str, ...] | None]:

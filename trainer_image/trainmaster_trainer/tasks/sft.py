@@ -1,9 +1,11 @@
 """Supervised fine-tuning: the loss is on the answers only."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from trainmaster.api.base import Json
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.data.chats.conversations import Conversation, has_no_weight
@@ -18,6 +20,7 @@ from trainmaster_trainer.data.formats import (
     tell_format,
 )
 from trainmaster_trainer.data.overlong import NO_ANSWER, LengthLimit
+from trainmaster_trainer.data.records import record_of
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
@@ -27,12 +30,29 @@ from trainmaster_trainer.tasks.answers import Answer, AnswerTokenizer
 from trainmaster_trainer.tasks.base import Task
 
 
+def _record(row: Row, answer: Answer) -> Json:
+    """With the prompt of its last answer."""
+    if not isinstance(answer, Conversation):
+        return record_of(row, getattr(answer, "prompt", ""), has_function=True)
+    last = max((place for place, each in enumerate(answer.messages) if each.is_trained), default=0)
+    return record_of(row, answer.messages[:last], has_function=True)
+
+
 class FineTuning(Task):
     def __init__(self, spec: Spec, model: ModelDescription) -> None:
         self.formats = []
         self._limit = LengthLimit.of(spec, model)
         self._answers = AnswerTokenizer(model, self._limit.reach)
         self._has_template = bool(model.tokenizer.chat_template)
+        self._for_functions = spec.sources_for_functions
+        self._trained_on = {each.source for each in spec.data.train or ()}
+
+    def _check_unread(self, row: Row, entry: DataSource, task: str, has_an_answer: bool = True) -> None:
+        """The other columns of rows that are only scored may be meant for a function."""
+        if entry.source in self._for_functions - self._trained_on:
+            row.columns.used.update(row.values)
+        elif not self.is_earlier_run:
+            check_unread(row, entry.ignore_columns, task, has_an_answer)
 
     @property
     def _style(self) -> Style:
@@ -45,21 +65,24 @@ class FineTuning(Task):
         return entry.model_copy(update={"format": entry.format or tell_format(first)})
 
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
-        tally, formats = Tally(), set[str]()
+        tally, formats, records = Tally(), set[str](), deque[Json | None]()
 
         def read() -> Iterator[tuple[Row, list[Answer]]]:
             for row, row_format, answers in self._read(entry, source, tally):
                 is_chat = isinstance(answers[0], Conversation)
                 formats.add("chat" if is_chat else row_format)
                 tally.chats, tally.texts = tally.chats + is_chat, tally.texts + (not is_chat)
+                records.append(_record(row, answers[0]) if entry.source in self._for_functions else None)
                 yield row, answers
 
         def groups() -> Iterator[list[Tokenized]]:
             for row, answers in self._answers.tokenize(read()):
+                record = records.popleft()
                 if fitting := self._group(row, answers, tally):
                     tally.kept, tally.truncated = tally.kept + 1, tally.truncated + fitting[1]
                     right = squad_answers(row) if "squad" in formats else ()
-                    yield [replace(each, answers=right) for each in fitting[0]] if len(right) > 1 else fitting[0]
+                    more: Json = {"answers": right if len(right) > 1 else (), "row": record}
+                    yield [replace(each, **more) for each in fitting[0]] if any(more.values()) else fitting[0]
 
         write_store(folder, groups())
         (folder / "formats").write_text(" ".join(sorted(formats)))
@@ -90,8 +113,8 @@ class FineTuning(Task):
                 tally.drop(row, "the weight is 0 or less")
             else:
                 answer = read_row(row, row_format, self._style)
-                if not (self.is_earlier_run or row_format == "tokenized"):
-                    check_unread(row, entry.ignore_columns, "sft", has_an_answer=row_format != "text")
+                if row_format != "tokenized":
+                    self._check_unread(row, entry, "sft", has_an_answer=row_format != "text")
                 if answer:
                     yield row, row_format, [answer]
                 else:

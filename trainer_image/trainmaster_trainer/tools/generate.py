@@ -1,6 +1,7 @@
 """`trainmaster generate`."""
 
 import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,46 +16,66 @@ from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.models.description import ModelDescription, position_limit
 from trainmaster_trainer.models.families import family_of
-from trainmaster_trainer.output.record import RunRecord, find_run
+from trainmaster_trainer.output.checkpoint_files import is_checkpoint
+from trainmaster_trainer.output.record import RunRecord, find_run, run_in
 from trainmaster_trainer.output.replacing import read_export
 from trainmaster_trainer.runtime.backends import use_safe_kernels
+from trainmaster_trainer.storage.layout import EXPORTS
 from trainmaster_trainer.storage.locations import locate
+from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.classification import texts_of
+from trainmaster_trainer.tools.export import export
 from trainmaster_trainer.tools.prompting import prompt_tokens, read_prompt_row
 from trainmaster_trainer.tools.trained_model import load_base, load_model
 
 
-def generate(location: str, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
+def generate(
+    location: str, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str], step: int | None = None
+) -> str:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     use_safe_kernels()
-    root = locate(location.rstrip("/"), volumes)
-    if root.name in ("model", "adapter") and not (root / "run.json").exists():
-        root = root.parent
-    run = find_run(root)
-    committed = {name: record for name in ("model", "adapter") if (record := read_export(root / name))}
-    given = locate(location.rstrip("/"), volumes)
-    if not (run and committed) and (given / "config.json").exists():
+    with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
+        if step or is_checkpoint(location):
+            export(location, step, scratch, False, volumes)
+            location = scratch
+        return _from_folder(locate(location.rstrip("/"), volumes), prompt, task, max_tokens, volumes)
+
+
+def _find_result(given: StoragePath) -> tuple[RunRecord, StoragePath] | None:
+    """In an output, or in the folder of one export."""
+    if run := run_in(read_export(given) or {}):
+        return run, given
+    root = given.parent if given.name in EXPORTS and not (given / "run.json").exists() else given
+    committed = {name: record for name in EXPORTS if (record := read_export(root / name))}
+    if committed and (run := find_run(root)):
+        return run, root / max(committed, key=lambda name: committed[name]["step"])
+    return None
+
+
+def _from_folder(given: StoragePath, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
+    if not (found := _find_result(given)) and (given / "config.json").exists():
         return _answer(load_model(given.fetch()), given.fetch(), prompt, None, None, max_tokens)
-    if not run or not committed:
+    if not found:
         raise Failure(
             Reason.MODEL_NOT_FOUND,
-            f"{root.location} holds no finished run. Name a job's output.location, or a model's folder.",
+            f"{given.location} holds no finished run. Name a job's output.location or a model's folder, or add --step.",
         )
-    spec, newest = Spec.model_validate(run.spec), max(committed, key=lambda name: committed[name]["step"])
+    run, spec, folder = found[0], Spec.model_validate(found[0].spec), found[1].fetch()
     if spec.prompt_learning:
         if not (row := read_prompt_row(prompt)):
             raise Failure(
                 Reason.BAD_DATA, 'PROMPT: give the fields of the template as JSON, as in {"sentence": "..."}.'
             )
-        prompted = PromptedModel((root / "model").fetch(), load_base(spec, run, volumes))
+        prompted = PromptedModel(
+            folder if found[1].name != "adapter" else (found[1].parent / "model").fetch(), load_base(spec, run, volumes)
+        )
         return prompted.generate(row.values, task, max_tokens)
     if task:
         raise Failure(Reason.INVALID_SPEC, "--task: only a prompt-learning run has tasks. Leave it out.")
-    folder = (root / newest).fetch()
     if spec.kind.classifies:
         return _classify(spec, run, volumes, folder, prompt)
-    model = load_model(folder) if newest == "model" else load_base(spec, run, volumes, folder)
+    model = load_model(folder) if (folder / "config.json").exists() else load_base(spec, run, volumes, folder)
     return _answer(model, folder, prompt, run.formats[0], spec.data, max_tokens)
 
 

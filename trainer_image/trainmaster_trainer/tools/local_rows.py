@@ -16,7 +16,7 @@ from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.run.inputs import Input
 from trainmaster_trainer.run.locating import find_identity
-from trainmaster_trainer.run.reading import Loaded, datasets_of, fit_model, load_input, split_rows
+from trainmaster_trainer.run.reading import Loaded, datasets_of, fit_model, load_input, main_role, split_rows
 from trainmaster_trainer.run.tasks import TASKS
 from trainmaster_trainer.storage.digests import Stamps
 from trainmaster_trainer.tasks.base import Task
@@ -34,7 +34,7 @@ def rows_as_trained(
     model = identity.describe(spec)
     check_prompt_learning(spec, model.length_limit)
     check_model(spec, model.shape)
-    task = TASKS[spec.task].rows(spec, model)
+    task = TASKS[spec.scored_task].rows(spec, model)
     identity.describe_reference(spec, model)
     with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
 
@@ -45,6 +45,6 @@ def rows_as_trained(
         loaded = [
             load_input(item, task, LengthLimit.of(spec, model), partial(tokenize, item)) for item in identity.inputs
         ]
-        model = fit_model(spec, task, model, loaded) if datasets_of(loaded, "train") else model
+        model = fit_model(spec, task, model, loaded) if datasets_of(loaded, main_role(spec)) else model
         has_all = all(each.dataset is not None for each in loaded)
         yield model, loaded, split_rows(spec, loaded, lambda pick: pick()) if has_all else None

@@ -5,16 +5,18 @@ from trainmaster.api.spec import Spec
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.data.tally import Tally
-from trainmaster_trainer.run.reading import datasets_of, warnings_of
+from trainmaster_trainer.run.reading import datasets_of, main_role, warnings_of
+from trainmaster_trainer.run.telling import with_its_task
 from trainmaster_trainer.tools.data_statistics import length_statistics, prompt_statistics, sharing
 from trainmaster_trainer.tools.local_rows import rows_as_trained
 from trainmaster_trainer.tools.segments import show_example
 
 
 def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
+    spec = spec if spec.kind.trains else with_its_task(spec, volumes)
     with rows_as_trained(spec, volumes) as (model, loaded, splits):
-        train = Joined(datasets_of(loaded, "train"))
-        own, total = [each for each in loaded if each.item.role == "train"], Tally()
+        train = Joined(datasets_of(loaded, main_role(spec)))
+        own, total = [each for each in loaded if each.item.role == main_role(spec)], Tally()
         for each in own:
             total.add(each.tally)
         examples = [
@@ -33,7 +35,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
             "sequenceLength": model.sequence_length,
             **(
                 prompt_statistics(train)
-                if spec.grpo
+                if spec.scored_task == "grpo"
                 else length_statistics(train, model.writes_text) | sharing(spec, model, train)
             ),
         }

@@ -37,6 +37,7 @@ class Trainer:
     state: TrainerState
     callbacks: Sequence[Callback]
     reached_before: int  # the last step that an earlier launch of this job finished
+    pause_at: float = math.inf  # a sweep has it exported at this step, and may let it go on later
 
     def __post_init__(self) -> None:
         self.spec, self.world, self.reporter = self.results.spec, self.results.world, self.results.reporter
@@ -64,14 +65,14 @@ class Trainer:
             return bool(state.step) or self.validator.measure_baseline(self._must_stop)
         if not self.validate():
             return False
-        if is_finished(state, self.spec, self.corpus) or self.checkpointer.is_among_best(state):
+        if self._is_over() or self.checkpointer.is_among_best(state):
             self._save()
         return True
 
     def _take_steps(self) -> bool:
         """False if it was stopped."""
         state, saves = self.state, self.checkpointer
-        while not is_finished(state, self.spec, self.corpus):
+        while not self._is_over():
             step = state.step + 1
             for callback in self.callbacks:
                 callback.before_step(step)
@@ -90,7 +91,7 @@ class Trainer:
                     saves.saver.is_writing,
                     *(callback.wants_a_turn() for callback in self.callbacks),
                 )
-            finished = is_finished(state, self.spec, self.corpus) and not state.owes_validation
+            finished = self._is_over() and not state.owes_validation
             for callback in self.callbacks:
                 callback.after_step(step, is_last=stop or finished)
             if stop or overdue or finished or saves.is_due(state):
@@ -156,11 +157,15 @@ class Trainer:
         self.reporter.enter("Exporting")
         self.progress.sync()
         weights_step = choose_weights(self.results, self.engine, self.state)
-        if metrics := self.validator.measure_result(weights_step, is_last_step=weights_step == self.state.step):
+        has_ended = is_finished(self.state, self.spec, self.corpus)
+        if metrics := self.validator.measure_result(weights_step, weights_step == self.state.step, has_ended):
             self._require_finite("The test loss is", metrics["loss"])
             self.state.test_loss = metrics["loss"]
             self.progress.test(self.state, metrics)
         return self.results.completed(self.state, self.results.write(self.engine, self.state, weights_step))
+
+    def _is_over(self) -> bool:
+        return self.state.step >= self.pause_at or is_finished(self.state, self.spec, self.corpus)
 
     def _must_stop(self) -> bool:
         return self.world.any(self.stop.is_made)[0]

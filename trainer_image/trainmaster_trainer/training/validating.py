@@ -32,7 +32,7 @@ class Validator:
 
     def measure_baseline(self, give_up: GiveUp) -> bool:
         """Unless an earlier launch has. False if it gave up."""
-        if not (self.validation.corpus.validation and self.scores.lacks_baseline):
+        if not (self.validation.corpus.validation and self.scores.lacks_baseline()):
             return True
         with self._timed():
             if (baseline := self.validation.baseline(self.engine, give_up)) is None:
@@ -49,7 +49,7 @@ class Validator:
             metrics, self._last = self.validation.in_parts(self.engine, give_up) or (None, None)
         return metrics
 
-    def measure_result(self, weights_step: int, is_last_step: bool) -> dict[str, float] | None:
+    def measure_result(self, weights_step: int, is_last_step: bool, with_test: bool) -> dict[str, float] | None:
         """Returns the metrics of the test rows, if there are any. Raises Stopped if answers were given up."""
         corpus, measured = self.validation.corpus, self._last if is_last_step else None
         if corpus.validation and not measured:
@@ -58,7 +58,9 @@ class Validator:
         if measured:
             self.scores.note_result(measured, weights_step)
         return (
-            _unless_stopped(self.validation.metrics(self.engine, lambda: False, corpus.test)) if corpus.test else None
+            _unless_stopped(self.validation.metrics(self.engine, lambda: False, corpus.test))
+            if corpus.test and with_test
+            else None
         )
 
 

@@ -79,7 +79,7 @@ class Blocks:
         # transformers' layers set a variable of the `kernels` package. The compiler would leave a recomputed block
         # alone for that, though the backward pass has no need of it.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+        torch._dynamo.config.recompile_limit = _MOST_GRAPHS + counters["stats"]["unique_graphs"]  # of earlier trials
         for block in blocks:
             forward: Any = routing.returning(block.forward) if routing else block.forward
             if compiled:

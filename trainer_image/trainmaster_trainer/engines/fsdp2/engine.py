@@ -1,21 +1,19 @@
 """One optimizer step of a Hugging Face model under FSDP2."""
 
 import functools
-import itertools
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from transformers.core_model_loading import revert_weight_conversion
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
+from trainmaster_trainer.engines.fsdp2.exporting import exported_tensors, stored_tensors
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
 from trainmaster_trainer.engines.fsdp2.sharding import InitialCopy, whole
@@ -23,13 +21,10 @@ from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
 from trainmaster_trainer.engines.stepping import SteppingEngine
 from trainmaster_trainer.models.anatomy import is_inside, text_only_naming
-from trainmaster_trainer.models.weights import tied_groups
 from trainmaster_trainer.objectives.base import Factors
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
-
-_AFTER_THE_MODULE = re.compile(r"(?:(\.\d+)|\.base_layer|\.lora_[AB])\..*")  # a block, or an adapted layer
 
 
 class Fsdp2Engine(SteppingEngine):
@@ -43,7 +38,8 @@ class Fsdp2Engine(SteppingEngine):
         self._model, self._root = self._sharded.module, self._sharded.root
         self._has_dropout, self._keep_gathered = inputs.spec.kind.has_dropout, plan.keep_gathered
         self.trainable = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
-        self._optimizer = ShardedAdamW(self.trainable, inputs.spec.optimizer)
+        if inputs.spec.kind.trains:
+            self._optimizer = ShardedAdamW(self.trainable, inputs.spec.optimizer)
         self._host_copy = HostCopy(world.on_gpu)
         self._dtype, self.version = inputs.dtype, 0
         self._initial = InitialCopy(self.trainable, inputs.dtype) if inputs.objective.needs_initial_weights else None
@@ -133,16 +129,11 @@ class Fsdp2Engine(SteppingEngine):
         }
         return parameters | dict(self._model.named_buffers())
 
-    def _stored_tensors(self) -> dict[str, torch.Tensor]:
-        """Parameters and persistent buffers, with a tied tensor under its first name only."""
-        aliases = {name for names in tied_groups(self._model) for name in names[1:]}
-        return {name: tensor for name, tensor in self._model.state_dict().items() if name not in aliases}
-
     def _state(self) -> dict[str, Any]:
         scale = torch.tensor(self._scale.state(), dtype=torch.float64)
         tensors = {
             name: tensor
-            for name, tensor in self._stored_tensors().items()
+            for name, tensor in stored_tensors(self._model).items()
             if name in self.trainable or not (self._adapter or is_inside(name, self._sharded.towers))
         }
         return {"model": tensors, "optimizer": self._optimizer.state, "loss_scale": scale}
@@ -174,12 +165,7 @@ class Fsdp2Engine(SteppingEngine):
         return {name: whole(parameter).detach().to("cpu", copy=True) for name, parameter in self.trainable.items()}
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        # A module at a time, because some models store several of its tensors as one, or one as several.
-        tensors = self._stored_tensors().items()
-        self._model._weight_conversions = None  # the same names whether or not this launch read the source
-        for _, group in itertools.groupby(tensors, key=lambda item: _AFTER_THE_MODULE.sub(r"\1", item[0])):
-            plain = {name: whole(tensor) for name, tensor in group}
-            yield from revert_weight_conversion(
-                self._model, self._adapter.merged(plain) if self._adapter else plain
-            ).items()
-        yield from self._source.carried_tensors() if self._source else ()
+        def gathered(group: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {name: whole(tensor) for name, tensor in group.items()}
+
+        return exported_tensors(self._model, gathered, self._adapter, self._source)

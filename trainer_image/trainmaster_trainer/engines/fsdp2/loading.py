@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import DtensorShardOperation, _dtensor_from_local_like
 
-from trainmaster_trainer.adapters.base import Adapter, plain_name
+from trainmaster_trainer.adapters.base import Adapter, Tensors, plain_name
 from trainmaster_trainer.models.weights import InitialWeights, assign, tied_groups
 from trainmaster_trainer.runtime import liveness
 
@@ -19,14 +19,26 @@ def build_buffers(model: Any, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def materialize(model: Any, weights: InitialWeights | None, adapter: Adapter | None, device: torch.device) -> None:
-    """Without weights it only allocates, for a checkpoint to be loaded into."""
+def materialize(
+    model: Any,
+    weights: InitialWeights | None,
+    adapter: Adapter | None,
+    device: torch.device,
+    kept: Tensors | None = None,
+) -> None:
+    """Without weights it only allocates, for a checkpoint to be loaded into. `kept`: frozen weights to use again."""
     for names in tied_groups(model):
-        meta = model.get_parameter(names[0])
-        value = (
-            _first_value(names[0], meta, weights, adapter, device) if weights else torch.empty_like(meta, device=device)
-        )
-        parameter = torch.nn.Parameter(value, meta.requires_grad)
+        meta, plain = model.get_parameter(names[0]), plain_name(names[0])
+        value = kept.pop(plain, None) if kept else None
+        if value is None or meta.requires_grad or _form(value) != _form(meta):
+            value = (
+                first_value(names[0], meta, weights, adapter, device)
+                if weights
+                else torch.empty_like(meta, device=device)
+            )
+        parameter = torch.nn.Parameter(value.detach(), meta.requires_grad)
+        if kept is not None and weights and not meta.requires_grad and weights.stored(plain):
+            kept[plain] = parameter
         for name in names:
             assign(model, name, parameter)
         liveness.tick()
@@ -35,7 +47,11 @@ def materialize(model: Any, weights: InitialWeights | None, adapter: Adapter | N
             buffer.copy_(stored[...])
 
 
-def _first_value(
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements)
+
+
+def first_value(
     name: str, meta: torch.Tensor, weights: InitialWeights, adapter: Adapter | None, device: torch.device
 ) -> torch.Tensor:
     own = {"device": device, "dtype": meta.dtype, "copy": True, "memory_format": torch.contiguous_format}

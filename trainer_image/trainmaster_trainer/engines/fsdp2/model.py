@@ -1,12 +1,14 @@
 """A Hugging Face model, sharded, loaded and compiled."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
 from trainmaster.planning.sharing import keys_per_token
@@ -23,11 +25,17 @@ from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
 from trainmaster_trainer.models.anatomy import expert_modules, find_blocks, is_inside, towers
 
 
+@functools.cache
+def _mesh(device: str, replicate: int, shard: int, tensor: int, _: object) -> DeviceMesh:
+    """Once for each process group, since its communicators hold GPU memory for good."""
+    return init_device_mesh(device, (replicate, shard, tensor), mesh_dim_names=("replicate", "shard", "tensor"))
+
+
 class ShardedModel:
     def __init__(self, inputs: EngineInputs, frozen: bool = False) -> None:
         plan, world, self._inputs = inputs.plan, inputs.world, inputs
-        sizes = {"replicate": plan.replicate, "shard": plan.data_parallel // plan.replicate, "tensor": plan.tensor}
-        mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        shards = plan.data_parallel // plan.replicate
+        mesh = _mesh(world.device.type, plan.replicate, shards, plan.tensor, dist.group.WORLD)
         self.module = inputs.model.skeleton()
         build_buffers(self.module, world.device)
         if plan.tensor > 1:
@@ -39,8 +47,9 @@ class ShardedModel:
             layers = float8.convert_blocks(self.module, inputs.warn)
             self._probing = lambda: float8.without_float8(layers)
         self.towers, self._experts = towers(self.module), [] if frozen else list(expert_modules(self.module))
+        is_frozen = inputs.adapter or frozen or not inputs.spec.kind.trains
         for name, parameter in self.module.named_parameters():
-            if inputs.adapter or frozen or is_inside(name, self.towers):  # what never changes needs no fp32 master
+            if is_frozen or is_inside(name, self.towers):  # what never changes needs no fp32 master
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
         if inputs.adapter:
             inputs.adapter.attach(self.module)
@@ -51,7 +60,7 @@ class ShardedModel:
             inputs.dtype,
             plan.keep_gathered,
         )
-        materialize(self.module, inputs.weights, inputs.adapter, world.device)
+        materialize(self.module, inputs.weights, inputs.adapter, world.device, inputs.frozen)
 
     def speed_up(self, want_packing: bool) -> str | None:
         """Once it has its weights: tries the fast paths, and compiles. Returns why it cannot be packed, if so."""

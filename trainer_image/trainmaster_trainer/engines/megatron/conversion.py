@@ -9,14 +9,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from trainmaster_trainer.engines.megatron.families import megatron_family
-from trainmaster_trainer.engines.megatron.naming import WeightMap
+from trainmaster_trainer.engines.megatron.naming import FUSED_NORMS, WeightMap
 from trainmaster_trainer.models.weights import InitialWeights
 
-# Transformer Engine keeps a norm inside the linear layer that follows it.
-_FUSED_NORMS = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
 _EMBEDDING = "embedding.word_embeddings.weight"
 
 
@@ -26,7 +21,7 @@ def _parameters(stages: list[Any]) -> dict[str, torch.nn.Parameter]:
         for name, parameter in stage.named_parameters():
             if layer := re.match(r"(\w+\.layers)\.\d+", name):
                 name = f"{layer[1]}.{stage.get_submodule(layer[0]).layer_number - 1}{name[layer.end() :]}"
-            for fused, plain in _FUSED_NORMS.items():
+            for fused, plain in FUSED_NORMS.items():
                 name = name.replace(fused, plain)
             found[name] = parameter
     return found

@@ -1,5 +1,6 @@
 """One optimizer step through Megatron's schedules."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,6 +43,14 @@ def check_available(precision: str, on_gpu: bool) -> None:
         )
 
 
+@functools.lru_cache(maxsize=1)
+def _make_groups(tensor: int, pipeline: int, virtual_pipeline: int | None, context: int) -> None:
+    """A sweep's next trial keeps them, if it has the same layout."""
+    if parallel_state.is_initialized():
+        parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tensor, pipeline, virtual_pipeline, context_parallel_size=context)
+
+
 class MegatronEngine(SteppingEngine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
@@ -51,9 +60,7 @@ class MegatronEngine(SteppingEngine):
         torch._dynamo.config.disable = not inputs.compiled
         has_engine = uses_transformer_engine(world.on_gpu)
         config = transformer_config(inputs, has_engine)
-        parallel_state.initialize_model_parallel(
-            plan.tensor, plan.pipeline, config.virtual_pipeline_model_parallel_size, context_parallel_size=plan.context
-        )
+        _make_groups(plan.tensor, plan.pipeline, config.virtual_pipeline_model_parallel_size, plan.context)
         self._splits_sequence = plan.sequence
         self._arrange_batches(inputs)
         self._seed(0)

@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 import torch
 
+# Transformer Engine keeps a norm inside the linear layer that follows it.
+FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
 
 @dataclass(frozen=True)
 class WeightMap:

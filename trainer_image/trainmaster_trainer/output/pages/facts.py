@@ -10,6 +10,7 @@ from trainmaster_trainer.output.metric_lines import read_lines
 from trainmaster_trainer.output.record import find_run
 from trainmaster_trainer.output.scores import direction, headlines, interval_text, read_scores
 from trainmaster_trainer.output.settings import flat_settings
+from trainmaster_trainer.output.sweep_record import SweepRecord
 from trainmaster_trainer.storage.paths import StoragePath
 
 _STAGES = {
@@ -62,6 +63,14 @@ class RunFacts:
         return cls(root, record.to_json() if record else {}, steps, read_scores(root), read_launches(root))
 
     @cached_property
+    def sweep(self) -> SweepRecord | None:
+        return SweepRecord.read(self.root)
+
+    @property
+    def is_only_scored(self) -> bool:
+        return self.settings.get("task") == "evaluate"
+
+    @cached_property
     def settings(self) -> Json:
         return flat_settings(self.record.get("spec", {}))
 
@@ -76,6 +85,8 @@ class RunFacts:
 
     @property
     def scored_rows(self) -> str:
+        if self.is_only_scored:
+            return "the rows of data.validation"
         return "rows that may be in the training data" if self.settings.get("data.allowOverlap") else "held-out rows"
 
     @property
@@ -83,6 +94,8 @@ class RunFacts:
         """As a sentence."""
         name, word = self.evaluation.get("decidedBy"), self.evaluation.get("verdict")
         score = next((each for each in self.scores if each.name == name), None)
+        if self.is_only_scored and score:
+            return f"The model's {name} is {score.after:.4g}"
         if not (score and score.before is not None and score.after is not None):
             return "It finished, with " + (f"no {name}" if name else "nothing") + " measured before and after"
         went = f"{name} went from {score.before:.4g} to {score.after:.4g}"
@@ -109,6 +122,12 @@ class RunFacts:
         for launch in self.launches:
             totals.update(launch["seconds"])
         kept = sum(line["seconds"] for line in self.steps)
-        rest = {"Saving, and steps done again": sum(totals[name] for name in _OF_THE_LOOP) - kept}
+        trials = enumerate(self.sweep.trials if self.sweep else ())
+        rest = (
+            {"Steps of other trials": sum(each.seconds for place, each in trials if place != self.sweep.best)}
+            if self.sweep
+            else {}
+        )
+        rest["Saving, and steps done again"] = sum(totals[name] for name in _OF_THE_LOOP) - kept - sum(rest.values())
         found = {"Training steps": kept} | rest | {label: totals[stage] for stage, label in _STAGES.items()}
         return {label: value for label, value in found.items() if value >= 0.05}

@@ -6,6 +6,7 @@ import re
 import jinja2
 
 from trainmaster.api.units import format_bytes, format_duration
+from trainmaster_trainer.output.scores import interval_text
 from trainmaster_trainer.runtime.redaction import redact
 
 
@@ -40,6 +41,7 @@ def render(template: str, **values: object) -> str:
         "number": number,
         "setting": setting,
         "code": _code,
+        "interval": interval_text,
         "bytes": format_bytes,
         "duration": format_duration,
     }

@@ -52,6 +52,17 @@ def _spread(lines: list[Json]) -> list[Json]:
     ]
 
 
+def _trial_charts(run: RunFacts) -> list[Chart]:
+    if not (sweep := run.sweep):
+        return []
+    trials = {str(number): trial for number, trial in enumerate(sweep.trials)}
+    key = "reward" if "grpo.beta" in run.settings else "loss"
+    scores = {name: [(each.step, each.score) for each in trial.rungs] for name, trial in trials.items()}
+    curves = {name: RunFacts.read(run.root / "trials" / name).series(key) for name in trials}
+    charts = (Chart.of(f"Validation {sweep.metric}", dict(scores)), Chart.of(f"Training {key}", dict(curves)))
+    return list(filter(None, charts))
+
+
 def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
     def chart(key: str) -> Chart | None:
         series = {"training": run.series(key), "validation": run.series(f"validation{key[0].upper()}{key[1:]}")}
@@ -74,6 +85,7 @@ def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
         verdict=_verdict(run, outcome),
         message=outcome.message,
         charts=list(filter(None, map(chart, _TITLES))),
+        trial_charts=_trial_charts(run),
         samples=list(map(_shortened, samples[:_MOST_SAMPLES])),
         answered=len(samples),
         rollouts=_spread([line for line in run.steps if line.get("samples")]),

@@ -13,7 +13,7 @@ from trainmaster_trainer.engines.base import COMPUTE_DTYPES, PolicyEngine
 from trainmaster_trainer.output.export import write_description, write_model
 from trainmaster_trainer.output.results import Results
 from trainmaster_trainer.rl.rollouts import Rollouts, in_order, share_of
-from trainmaster_trainer.rl.vllm.server import Server, Weights
+from trainmaster_trainer.rl.vllm.server import Server, Weights, start_keeper
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.runtime.stopping import Stopped, StopRequest
@@ -61,7 +61,7 @@ class VllmRollouts:
         patience = seconds(results.spec.run_policy.stall_timeout) / 2
         self._server = Server(self._folder, base, self._options(), patience, self._notes.append)
         if ROLLOUTS_VARIABLE not in os.environ:
-            self._server.start_keeper(resources.ranks_per_node, resources.aside_per_node)
+            start_keeper(self._folder, resources.ranks_per_node, resources.aside_per_node)
 
     def _options(self) -> list[str]:
         results, gpus = self._results, self._results.spec.resources.aside_per_node

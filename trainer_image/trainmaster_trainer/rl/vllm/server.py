@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import re
@@ -49,6 +50,20 @@ class Weights:
     folder: Path
 
 
+@functools.cache
+def start_keeper(folder: Path, ranks: int, gpus: int) -> None:
+    """Once, outside a pod, where no container waits to run it. It gets the GPUs that follow the ranks' own."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(ranks + gpus)))
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not re.match(r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_|PYTORCH_CUDA", name)
+    }
+    variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[ranks : ranks + gpus])
+    command = [sys.executable, "-I", str(folder / "keeper.py"), str(os.getpid())]
+    subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
+
+
 class Server:
     def __init__(
         self, folder: Path, base: Path | None, options: list[str], patience: float, note: Callable[[str], None]
@@ -56,22 +71,12 @@ class Server:
         """`base`: the model that each version is an adapter of. Without one, each is a whole model."""
         self._folder, self._base, self._options, self._note = StoragePath(str(folder), str(folder)), base, options, note
         self._patience, self._id, self._loaded = patience or math.inf, "", ""
+        self._is_closed = False
         (self._folder / "order.json").write_json({})
         (self._folder / "keeper.py").write(Path(__file__).with_name("keeper.py").read_bytes())
 
-    def start_keeper(self, ranks: int, gpus: int) -> None:
-        """Outside a pod, where no container waits to run it. It gets the GPUs that follow the ranks' own."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(ranks + gpus)))
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if not re.match(r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_|PYTORCH_CUDA", name)
-        }
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[ranks : ranks + gpus])
-        command = [sys.executable, "-I", (self._folder / "keeper.py").path, str(os.getpid())]
-        subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
-
     def close(self) -> None:
+        self._is_closed = True
         (self._folder / "order.json").write_json({})
 
     def answers(
@@ -81,6 +86,8 @@ class Server:
             try:
                 return asyncio.run(self._answers(weights, requests, temperature, stops))
             except _Down as down:
+                if self._is_closed:  # and a sweep's next trial may have ordered its own
+                    return []
                 problem, self._id = f"vLLM {down}", ""
                 if tries < _MOST_TRIES:
                     self._note(f"{problem}. It is started again, and no step is lost.")
@@ -195,6 +202,8 @@ class Server:
             raise _Down(f"is gone ({type(error).__name__})") from error
 
     def _check_alive(self) -> None:
+        if self._is_closed:
+            raise _Down("was closed")
         if (ended := (self._folder / "ended.json").read_json() or {}).get("id") == self._id:
             causes = [
                 found[0] for line in ended["log"] if (found := _CAUSE.search(line)) and "See root cause" not in line
