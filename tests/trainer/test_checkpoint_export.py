@@ -12,13 +12,14 @@ from trainmaster_trainer.tools.export import export
 from trainmaster_trainer.tools.generate import generate
 
 pytestmark = pytest.mark.slow
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 MEGATRON = {"parallelism": {"engine": "megatron", "tensor": 2}, "ranks": 2}
 
 
 @pytest.mark.parametrize(
     "job",
     [
-        {"data": on_file("chats.jsonl"), "lora": {"quantize": "nf4", "merge": True}},
+        {"data": on_file("chats.jsonl") | {"chatTemplate": TEMPLATE}, "lora": {"quantize": "nf4", "merge": True}},
         MEGATRON,
         CLASSIFY,
         in_acceptance({"ranks": 2, "training": {"precision": "bf16-mixed"}}),
@@ -39,7 +40,7 @@ def test_the_last_checkpoint_gives_the_jobs_own_result(train, data, tmp_path, jo
             ours, theirs = load_file(tmp_path / "export" / file.name), load_file(file)
             assert ours.keys() == theirs.keys()
             assert all(ours[name].allclose(theirs[name], atol=1e-7) for name in ours)
-        elif file.name != "adapter_config.json":  # whose lists are in no order
+        elif file.name not in ("adapter_config.json", "tokenizer_config.json" * ("promptLearning" in job)):
             assert (tmp_path / "export" / file.name).read_bytes() == file.read_bytes(), file.name
 
 

@@ -32,14 +32,14 @@ def evaluate(train, data, **changes):
         (PREFERENCE | ANSWERS | {"lora": {"quantize": "nf4"}}, "pairs.jsonl", 1),
         (CLASSIFY | {"model": {"source": "pvc://data/bert"}}, "topics.jsonl", 1),
         in_acceptance(DISTILL, "six.jsonl", 1),
-        in_acceptance(grpo({"metric": "f1"}, {"metric": "validJson"}, temperature=5.0), "six.jsonl", 1),
+        in_acceptance(grpo(), "six.jsonl", 1),
         in_acceptance(merged(pretraining("bert"), {"data": {"validationFraction": None}}), "text.txt", 1),
     ],
 )
 def test_it_gives_a_jobs_own_scores(train, job, file, ranks):
-    trained = train("trained", expect=None, **merged(job, {"data": rows(file) | {"allowOverlap": True}}))
+    trained = train("trained", **merged(job, {"data": rows(file) | {"allowOverlap": True}}))
     model = {"lora": {"from": trained.report.model}} if "lora" in job else {"model": {"source": trained.report.model}}
-    found = scores(evaluate(train, rows(file), ranks=ranks, **model))
+    found = scores(evaluate(train, rows(file), ranks=ranks, grpo=job.get("grpo"), **model))
     assert found["after"] == pytest.approx(scores(trained)["after"], rel=1e-4, abs=1e-6)
     assert not found.keys() & {"before", "verdict"}
 

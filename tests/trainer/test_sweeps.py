@@ -51,7 +51,7 @@ def test_what_trials_share_is_made_once(train, tmp_path):
     ("job", "metric"),
     [
         in_acceptance(HELD_OUT | {"parallelism": {"engine": "megatron"}}, "validationLoss"),
-        in_acceptance(merged(grpo(), HELD_OUT | {"data": {"allowOverlap": True}}), "reward"),
+        in_acceptance(merged(grpo(), HELD_OUT), "reward"),
         in_acceptance(HELD_OUT | {"evaluation": {"generate": {"maxNewTokens": 4}}}, "f1"),
     ],
 )

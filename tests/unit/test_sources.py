@@ -11,6 +11,7 @@ from trainmaster.api.report import Commits, SweepStatus
 from trainmaster.api.status import Status
 from trainmaster.local.pipeline import in_order
 from trainmaster.reconcile.model import OtherJob
+from trainmaster.reconcile.sources import resolve
 from trainmaster.rendering.variables import assignment_of
 
 AFTER = {"model": {"source": "job://sft"}}
@@ -85,7 +86,7 @@ def test_an_adapter_brings_its_base_and_a_sweep_its_winner():
     sweep = {"sweep": {"parameters": {"lora.quantize": [None, "nf4"]}}, "data": {"validationFraction": 0.1}}
     won = {"sweep": SweepStatus(trials=2, left=1, best=1), "commits": Commits(adapter="one", base="abc")}
     source = other(status=won, model={"source": "hf://org/base", "addTokens": ["<x>"]}, lora={}, **sweep)
-    spec = after(source, **EVALUATE).decide().job.spec.stated()
+    spec = resolve(job(**EVALUATE), Status(), {"sft": source}).job.spec.stated()
     assert spec["model"] == {"source": "hf://org/base", "revision": "abc", "addTokens": ["<x>"], "config": {}}
     assert spec["lora"] == {"from": "pvc://first/sft/adapter", "quantize": "nf4"}
     taught = after(other(lora={}), task="distill", distillation={"teacher": {"source": "job://sft"}}).decide().job.spec

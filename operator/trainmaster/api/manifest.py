@@ -34,7 +34,7 @@ def _as_stored(value: Any, path: str = "", depth: int = 0) -> Any:
             raise InvalidManifest(f"{path[1:]}: holds half of a \\u surrogate pair. Remove it.") from error
     if isinstance(value, bytes | set):
         raise InvalidManifest(f"{path[1:]}: Kubernetes has no {type(value).__name__}. Remove its YAML tag.")
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
 
 
 def _override(document: Json, setting: str) -> None:

@@ -41,6 +41,7 @@ class SweepFolder:
         home = self.output.root
         output = replace(self.output, root=_folder_of(spec, home), sweep=home)
         job = resolve(spec, self.volumes, output.root, self.world, self.reporter, (home, self.record.pins))
+        self.world.on_leader(output.root.make_folder)
         return load_data(job, output, self.world, self.reporter), output
 
 

@@ -28,6 +28,7 @@ def _type_as_if_on_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
     return tensor_type
 
 
+@functools.cache
 def redirect_cuda_to_cpu() -> None:
     # torch lists its factories at the first use of a default device. Listing the wrappers would undo every later one.
     with torch.device("meta"):

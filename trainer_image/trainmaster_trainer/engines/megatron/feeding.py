@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +65,7 @@ class Feeder:
             "label_places": batch.label_places,
             "labels": batch.labels,
         }
-        moved = {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors.items()}
+        moved: dict[str, Any] = {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors.items()}
         return Feed(batch.groups, pack=self._pack(batch, width) if self.as_pack else None, **moved)
 
     def _pack(self, batch: MicroBatch, width: int) -> PackParams:
