@@ -16,7 +16,7 @@ from tests.support.jobs import merged, write_rows
 from tests.support.models import download
 from tests.support.previews import generate
 from tests.support.s3 import R2, SECRET, Google, behaving_like, s3_server
-from tests.support.training import Result, pretraining
+from tests.support.training import Result, pretraining, reward
 from trainmaster.cli.main import app
 from trainmaster_trainer.data.indexed import write_indexed
 
@@ -202,3 +202,17 @@ def test_faults_are_named(train, s3, source, changed, reason, advice):
     message = train(data={"train": [{"source": source}]}, environment=s3[1] | changed, expect=reason).message
     assert advice in message
     assert SECRET not in message
+
+
+@pytest.mark.acceptance
+def test_a_sweep_on_s3_scores_each_turns_own_weights_and_a_job_starts_from_its_checkpoint(train, s3):
+    job = {
+        "data": {"validation": [{"source": "pvc://data/validation.jsonl"}]},
+        "evaluation": {"generate": {"maxNewTokens": 4, "functions": [reward("token_sum")["function"]]}},
+        "sweep": {"parameters": {"optimizer.learningRate": [1e-3, 1e-2]}, "metric": "token_sum"},
+    }
+    on_s3, on_disk = train(output={"location": "s3://test/sweep"}, environment=s3[1], **job), train(**job)
+    assert (on_s3.report.evaluation, on_s3.report.commits) == (on_disk.report.evaluation, on_disk.report.commits)
+    start = {"source": on_s3.report.checkpoints.latest.location}
+    later = train(model=start, output={"location": "s3://test/later"}, environment=s3[1])
+    assert later.report.progress.loss == train(model={"source": str(on_disk.folder / "model")}).report.progress.loss

@@ -5,14 +5,19 @@ from datetime import datetime, timedelta
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
+from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Reason
 from trainmaster.api.status import Status
 from trainmaster.controller.cache import Entry
 from trainmaster.controller.cluster_reader import ClusterReader, without_values
 from trainmaster.controller.observe import read_child, read_pod
-from trainmaster.reconcile.model import Child, Observed, Obstacle
+from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.attempts import next_status
+from trainmaster.reconcile.model import Child, Cluster, Observed, Obstacle
+from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.gangs import GANGS, group_name
 from trainmaster.rendering.names import UID_LABEL
+from trainmaster.rendering.pod import TrainerImage
 
 _SLOW_START = timedelta(seconds=3)
 _NO_CONTROLLER = timedelta(seconds=30)
@@ -31,9 +36,12 @@ def create(kube: api.Kube, body: Json, dry_run: bool = False) -> Json | Obstacle
         return Obstacle(reason, f"The cluster refused the {body['kind']}: {without_values(error.message)}")
 
 
-def why_invalid(kube: api.Kube, body: Json) -> Obstacle | None:
-    """By a dry run. A quota's refusal does not count: it may pass once the old pods are gone."""
-    answer = create(kube, body, dry_run=True)
+def why_invalid(
+    kube: api.Kube, job: TrainingJob, status: Status, cluster: Cluster, image: TrainerImage
+) -> Obstacle | None:
+    """By a dry run of its next child. A quota's refusal does not count: it may pass once the old pods are gone."""
+    trial = next_status(job, cluster, status, admit_job(job, cluster, status))
+    answer = create(kube, render_attempt(job, trial, image, cluster.namespace)[-1], dry_run=True)
     return answer if isinstance(answer, Obstacle) and answer.reason == Reason.INVALID_SPEC else None
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from trainmaster import kube as api
 from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest
-from trainmaster.api.job import TrainingJob
 from trainmaster.api.manifest import validate_job
 from trainmaster.api.site import QUEUE_LABEL, Sites
 from trainmaster.api.status import Status
@@ -15,13 +14,10 @@ from trainmaster.controller import revisions
 from trainmaster.controller.children import why_invalid
 from trainmaster.controller.cluster_reader import ClusterReader
 from trainmaster.controller.graph import JobGraph
-from trainmaster.reconcile.admission import admit_job
-from trainmaster.reconcile.attempts import next_status
 from trainmaster.reconcile.edits import accepted_digest, last_good_job
-from trainmaster.reconcile.model import Cluster, Decision, Observed, Obstacle
+from trainmaster.reconcile.model import Decision, Observed
 from trainmaster.reconcile.reconciler import reconcile, refuse_unreadable
 from trainmaster.reconcile.sources import resolve
-from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.pod import TrainerImage
 
 
@@ -52,11 +48,6 @@ class Decider:
         cluster = self.reader.cluster(body["metadata"]["namespace"], specs, queue)
         decision = decide(replace(observed, cluster=cluster), now)
         if job and before.live_attempt and accepted_digest(decision.status) not in (None, accepted_digest(before)):
-            cluster = replace(cluster, child_refusal=self._try_child(job, before, cluster))
+            cluster = replace(cluster, child_refusal=why_invalid(self.kube, job, before, cluster, self.default_image))
             return decide(replace(observed, cluster=cluster), now) if cluster.child_refusal else decision
         return decision
-
-    def _try_child(self, job: TrainingJob, status: Status, cluster: Cluster) -> Obstacle | None:
-        """Only the API server knows all that a pod may hold."""
-        trial = next_status(job, cluster, status, admit_job(job, cluster, status))
-        return why_invalid(self.kube, render_attempt(job, trial, self.default_image, cluster.namespace)[-1])

@@ -36,8 +36,6 @@ def between_attempts(
     if status.phase == "Succeeded" and last and (status.refused_edit or last.spec_digest == spec.pod_digest()):
         return current
     is_edited = status.observed_generation != job.metadata.generation
-    if hold == current and not is_edited and not observed.children:
-        return current
     # Until it has begun, what its sources do can mend a job.
     follows_sources = not is_edited and bool(hold or status.reason in sources.REASONS or (status.sources and not last))
     # Labels are not part of the generation, and a wrong one can be why the child was refused.

@@ -23,7 +23,9 @@ from trainmaster_trainer.storage.locations import locate
 
 
 def _without_data(spec: Spec) -> Spec:
-    return spec.model_copy(update={"data": spec.data.model_copy(update={"train": None, "validation": None})})
+    """And without its requirements, which may name scores that only the rows give."""
+    data = spec.data.model_copy(update={"train": None, "validation": None})
+    return spec.model_copy(update={"data": data, "evaluation": spec.evaluation.model_copy(update={"require": None})})
 
 
 def prepare(assignment: Assignment, reach: MountedInputs, reporter: Reporter) -> Outcome:

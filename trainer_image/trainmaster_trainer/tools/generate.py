@@ -17,16 +17,14 @@ from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.models.description import ModelDescription, position_limit
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.output.checkpoint_files import is_checkpoint
-from trainmaster_trainer.output.record import RunRecord, find_run, run_in
-from trainmaster_trainer.output.replacing import read_export
+from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.runtime.backends import use_safe_kernels
-from trainmaster_trainer.storage.layout import EXPORTS
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.classification import texts_of
 from trainmaster_trainer.tools.export import export
 from trainmaster_trainer.tools.prompting import prompt_tokens, read_prompt_row
-from trainmaster_trainer.tools.trained_model import load_base, load_model
+from trainmaster_trainer.tools.trained_model import find_result, load_base, load_model
 
 
 def generate(
@@ -42,19 +40,8 @@ def generate(
         return _from_folder(locate(location.rstrip("/"), volumes), prompt, task, max_tokens, volumes)
 
 
-def _find_result(given: StoragePath) -> tuple[RunRecord, StoragePath] | None:
-    """In an output, or in the folder of one export."""
-    if run := run_in(read_export(given) or {}):
-        return run, given
-    root = given.parent if given.name in EXPORTS and not (given / "run.json").exists() else given
-    committed = {name: record for name in EXPORTS if (record := read_export(root / name))}
-    if committed and (run := find_run(root)):
-        return run, root / max(committed, key=lambda name: committed[name]["step"])
-    return None
-
-
 def _from_folder(given: StoragePath, prompt: str, task: str | None, max_tokens: int, volumes: dict[str, str]) -> str:
-    if not (found := _find_result(given)) and (given / "config.json").exists():
+    if not (found := find_result(given)) and (given / "config.json").exists():
         return _answer(load_model(given.fetch()), given.fetch(), prompt, None, None, max_tokens)
     if not found:
         raise Failure(

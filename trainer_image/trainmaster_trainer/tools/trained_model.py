@@ -15,9 +15,23 @@ from trainmaster_trainer.models.description import describe_model
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.weights import InitialWeights
-from trainmaster_trainer.output.record import RunRecord
+from trainmaster_trainer.output.record import RunRecord, find_run, run_in
+from trainmaster_trainer.output.replacing import read_export
 from trainmaster_trainer.run.locating import find_model
 from trainmaster_trainer.sampling.loading import load_for_inference
+from trainmaster_trainer.storage.layout import EXPORTS
+from trainmaster_trainer.storage.paths import StoragePath
+
+
+def find_result(given: StoragePath) -> tuple[RunRecord, StoragePath] | None:
+    """In an output, or in the folder of one export."""
+    if run := run_in(read_export(given) or {}):
+        return run, given
+    root = given.parent if given.name in EXPORTS and not (given / "run.json").exists() else given
+    committed = {name: record for name in EXPORTS if (record := read_export(root / name))}
+    if committed and (run := find_run(root)):
+        return run, root / max(committed, key=lambda name: committed[name]["step"])
+    return None
 
 
 def load_model(folder: Any, kind: str | None = None) -> Any:

@@ -206,6 +206,18 @@ def rollouts(place: Workplace, inputs: Inputs, changes: Json) -> Finding:
     return sampled & _tensors("The gradients differ", found, expected, _GRADIENT_TOLERANCE)
 
 
+def sweep_and_scores(place: Workplace, inputs: Inputs, changes: Json) -> Finding:
+    """The second of two like trials trains on the frozen weights that the first has loaded."""
+    with _TORCH:
+        spec = merged(inputs.write(place.folder), changes)
+    rows = {"validation": spec["data"]["train"], "allowOverlap": True}
+    sweep = {"parameters": {"optimizer.weightDecay": [0, 1e-12]}, "stopEarly": False}
+    run = place.train(merged(spec, {"data": rows, "training": {"maxSteps": 2}, "sweep": sweep}))
+    first, second = (each["score"] for each in json.loads((run.folder / "sweep.json").read_text())["trials"])
+    scored = {"task": "evaluate", "lora": {"from": str(run.folder / "adapter")}, "data": {"train": None} | rows}
+    return _loss(second, first) & _loss(place.score(merged(spec, scored))["loss"], min(first, second))
+
+
 def _estimated_speed(spec: Json, plan: Json) -> float | None:
     """Tokens a second with the layout that ran, on a card that the planner knows."""
     card = card_named(torch.cuda.get_device_name()) if plan["gpus"] else None

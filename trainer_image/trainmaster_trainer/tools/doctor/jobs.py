@@ -75,6 +75,11 @@ class Workplace:
     folder: Path
     run: Callable[[Json], None]
 
+    def score(self, spec: Json) -> Json:
+        output = self.folder / "scores"
+        self.run(merged(_PLAIN, spec, {"output": {"location": str(output)}}))
+        return json.loads((output / "evaluation.json").read_text())["after"]
+
     def train(self, spec: Json, name: str = "run") -> Finished:
         output = self.folder / name
         self.run(merged(_PLAIN, spec, {"output": {"location": str(output)}}))

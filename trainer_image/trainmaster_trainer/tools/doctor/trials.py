@@ -91,6 +91,7 @@ def _kinds_of_job(alone: str | None) -> Iterator[Trial]:
     yield Trial("QLoRA, two GPUs", "Use one GPU, or leave lora.quantize out.", sharded, adapted, obstacle=alone)
     yield Trial("DPO", _UNCOMPILED, {"task": "preference", "preference": {"beta": 0.1}}, Inputs(rows=inputs.pairs))
     yield Trial("GRPO", _REPORT, _eager(), adapted, comparisons.rollouts)
+    yield Trial("sweep and evaluate", _REPORT, _eager(), adapted, comparisons.sweep_and_scores)
     copies = inputs.copies_for_several_chunks()
     one_micro_batch = {"training": {"microBatchSize": copies * inputs.ROWS, "sharePrefixes": False}}
     yield Trial("chunked loss", _UNCOMPILED, one_micro_batch, Inputs(inputs.large_vocabulary, copies=copies))
