@@ -1,10 +1,12 @@
 """The operator beside a minimal kopf operator, on the test cluster. The Job controller is paused, so no pod is made."""
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.common import TRAINMASTER, print_table
@@ -49,16 +51,22 @@ def measure(cluster: Cluster, name: str, burst: int) -> Json:
     }
 
 
-def main() -> None:
+@contextlib.contextmanager
+def cluster_without_pods() -> Iterator[Cluster]:
     cluster = Cluster()
     cluster.start()
     try:
         cluster.namespace(OPERATOR_NAMESPACE)
         cluster.helm_install(replicas=0)
         with cluster.paused("kube-controller-manager"):
-            rows = [measure(cluster, name, burst) for burst in (100, 1000) for name in ("minimal kopf", "Trainmaster")]
+            yield cluster
     finally:
         cluster.stop()
+
+
+def main() -> None:
+    with cluster_without_pods() as cluster:
+        rows = [measure(cluster, name, burst) for burst in (100, 1000) for name in ("minimal kopf", "Trainmaster")]
     print_table(rows, "kopf")
 
 

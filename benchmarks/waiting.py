@@ -4,18 +4,19 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import TRAINMASTER, print_table
-from benchmarks.scale import writes
-from tests.cluster.harness import HOME, OPERATOR_NAMESPACE, Cluster
+from benchmarks.scale import cluster_without_pods, writes
+from tests.cluster.harness import HOME
 from tests.support.jobs import manifest
 from trainmaster import kube
 
 _WAITING, _STARTED, _REST_SECONDS = 1000, 5, 15
 
 
-def _until(is_true) -> None:
+def _until(is_true: Callable[[], object]) -> None:
     while not is_true():
         time.sleep(0.02)
 
@@ -62,23 +63,16 @@ def succeed(namespace: str) -> None:
 
 
 def main() -> None:
-    cluster = Cluster()
-    cluster.start()
-    try:
-        cluster.namespace(OPERATOR_NAMESPACE)
-        cluster.helm_install(replicas=0)
-        with cluster.paused("kube-controller-manager"):
-            (team := cluster.namespace()).claim("models", HOME)
-            cluster.spawn(TRAINMASTER, "operator", f"--namespace={team.name}", stderr=subprocess.DEVNULL)
-            cluster.run(sys.executable, "-m", "benchmarks.waiting", "create", team.name)
-            before = -1
-            while before != (before := writes(cluster)):  # the last events
-                time.sleep(2)
-            time.sleep(_REST_SECONDS)
-            at_rest = writes(cluster) - before
-            waits = json.loads(cluster.run(sys.executable, "-m", "benchmarks.waiting", "succeed", team.name).stdout)
-    finally:
-        cluster.stop()
+    with cluster_without_pods() as cluster:
+        (team := cluster.namespace()).claim("models", HOME)
+        cluster.spawn(TRAINMASTER, "operator", f"--namespace={team.name}", stderr=subprocess.DEVNULL)
+        cluster.run(sys.executable, "-m", "benchmarks.waiting", "create", team.name)
+        before = -1
+        while before != (before := writes(cluster)):  # the last events
+            time.sleep(2)
+        time.sleep(_REST_SECONDS)
+        at_rest = writes(cluster) - before
+        waits = json.loads(cluster.run(sys.executable, "-m", "benchmarks.waiting", "succeed", team.name).stdout)
     row = {"Waiting jobs": f"{_WAITING:,}", f"Writes in {_REST_SECONDS} s at rest": at_rest}
     print_table([row | {f"From a source's success to the child, slowest of {_STARTED}": f"{max(waits):.2f} s"}], "kopf")
 
