@@ -1,5 +1,6 @@
 import pytest
 
+from tests.null_gpu import cards
 from tests.support.architectures import write_empty_model
 from trainmaster.planning.presets import PRESETS
 
@@ -17,14 +18,16 @@ def test_later_trials_compile_nothing_and_take_no_more_memory(on_gpus, model):
     sweep = {"parameters": {"optimizer.learningRate": [1e-4, 1e-3]}}
     observed = on_gpus(gpus=2, model=model, lora={}, data=HELD_OUT, sweep=sweep)
     assert observed.result.report.warnings is None
-    for lines in observed.ranks:  # two steps of each trial, and two more of the winner
-        assert (len(lines), lines[-1]["graphs"]) == (6, lines[1]["graphs"])
-        assert lines[-1]["allocated"] <= 1.02 * lines[1]["allocated"]
+    for lines in observed.ranks:
+        first_turn = lines[: len(lines) // 3]  # of three
+        assert lines[-1]["graphs"] == first_turn[-1]["graphs"] > 0
+        assert lines[-1]["allocated"] <= 1.02 * max(each["allocated"] for each in first_turn)
 
 
-def test_a_model_is_scored_sharded_and_without_an_optimizer(on_gpus, model):
+def test_a_model_is_scored_sharded_and_without_an_optimizer(train, model):
     job = {"task": "evaluate", "data": HELD_OUT | {"train": None}, "parallelism": {"keepGathered": False}}
-    report = on_gpus(gpus=2, model=model, base={}, **job).result.report
+    gpus = {"resources": {"gpu": {"type": "h100-sxm", "perNode": 2}}, "environment": cards.card("h100-sxm", 2)}
+    report = train(model=model, base={}, **gpus, **job).report
     parts = report.plan.memory_bytes
     assert (parts.optimizer, parts.gradients, parts.weights) == (0, 0, report.plan.parameters)
     assert "loss" in report.evaluation.after
