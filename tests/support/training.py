@@ -126,18 +126,25 @@ def _pod_variables(spec):
     return tuning_variables(spec, Planner.of(spec).verdict().plan) if spec.resources.gpu else {}
 
 
+def _reserve_port():
+    """A socket that is bound but not listening: rank 0 can listen on its port, and no other test is handed it."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved
+
+
 def _run_ranks(assignment, resources, hook, environment):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    reserved = _reserve_port()
     shared = environment | {
         ASSIGNMENT_VARIABLE: json.dumps(assignment.to_json()),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(reserved.getsockname()[1]),
         "WORLD_SIZE": str(resources.ranks),
     }
     # The hub client reads its address when it is imported, so a mock hub needs a fresh interpreter.
     context = multiprocessing.get_context("spawn") if "HF_ENDPOINT" in environment else FORK_SERVER
-    with tempfile.TemporaryDirectory() as folder:
+    with reserved, tempfile.TemporaryDirectory() as folder:
         channels = [Path(folder, str(rank)) for rank in range(resources.ranks)]
         processes = [
             context.Process(

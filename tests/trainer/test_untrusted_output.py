@@ -14,6 +14,7 @@ import torch
 
 from tests.support import hooks
 from trainmaster_trainer.output import compiled
+from trainmaster_trainer.output.folder import OutputFolder
 from trainmaster_trainer.storage.locations import locate
 
 
@@ -59,7 +60,7 @@ def test_a_pickle_in_a_checkpoint_is_not_run(train, tmp_path, engine, name, is_c
 def test_compiled_code_is_loaded_only_under_the_key_that_signed_it(
     tmp_path, monkeypatch, writers_key, readers_key, is_loaded
 ):
-    output = SimpleNamespace(root=locate(str(tmp_path), {}), check_lock=lambda: None)
+    output = OutputFolder(locate(str(tmp_path), {}), writer=1)
     world = SimpleNamespace(rank=0, local_rank=0, gather=lambda each: [each], on_every_rank=lambda work: work())
     monkeypatch.setattr(torch.compiler, "save_cache_artifacts", lambda: (b"code", None))
     monkeypatch.setattr(torch.compiler, "load_cache_artifacts", load := mock.Mock())
