@@ -76,6 +76,8 @@ def plain_answers(
         stopping_criteria=[_Watch(give_up)],
         synced_gpus=in_step,
     )[:, width:].tolist()
-    found: np.ndarray = torch.stack(chooser.found, dim=2).transpose(0, 1).cpu().numpy()
+    # The null GPU computes nothing, so ranks in step read there that all have finished before the first token.
+    steps = chooser.found or [torch.zeros(2, len(prompts))]
+    found: np.ndarray = torch.stack(steps, dim=2).transpose(0, 1).cpu().numpy()
     answers = (Answer.of(row, *own[:, : len(row)], stops) for row, own in zip(written, found, strict=True))  # type: ignore[call-arg]
     return [[next(answers) for _ in each.seeds] for each in requests]
