@@ -121,6 +121,11 @@ class Status(TrainerStatus):
     accepted_digest: str | None = Field(None, description="Identifies that spec, with its env and podTemplate.")
 
     @property
+    def pinned_commits(self) -> dict[str, str]:
+        """For each folder of its sources, what it held when it was pinned."""
+        return {folder: digest for each in self.sources or () for folder, digest in each.commits.items()}
+
+    @property
     def last_training(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
 

@@ -51,7 +51,7 @@ def result_of(name: str, spec: Spec, status: Status | None = None) -> Source:
     passed_on["data"] = {key: value for key, value in stated["data"].items() if key not in ("train", "chatTemplate")}
     if status.commits and status.commits.base and (own.model.source or "").startswith("hf://"):
         passed_on["model"]["revision"] = status.commits.base
-    commits = {folder: digest for each in status.sources or () for folder, digest in each.commits.items()}
+    commits = status.pinned_commits
     if not own.kind.trains:  # it hands on what it has scored
         adapter = own.lora.start if own.lora else None
         model = None if adapter else own.model.source

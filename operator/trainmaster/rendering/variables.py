@@ -20,7 +20,7 @@ def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> 
         preparation=preparation.reach if preparation else None,
         spec=job.spec.for_trainer(),
         volumes=volumes,
-        commits={folder: digest for each in status.sources or () for folder, digest in each.commits.items()},
+        commits=status.pinned_commits,
         last_step=status.progress.step if status.progress else 0,
     )
 

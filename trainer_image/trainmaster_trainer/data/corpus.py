@@ -28,6 +28,11 @@ class Corpus:
     left_over: tuple[int, int] = (0, 0)  # a step, and how many examples the one before it left undrawn
 
     @property
+    def is_squad(self) -> bool:
+        """Whether answers are scored by SQuAD's own rule."""
+        return set(self.formats) == {"squad"}
+
+    @property
     def max_steps(self) -> int:
         return max(math.ceil(self.total_examples / self.batch_size), self.left_over[0])
 

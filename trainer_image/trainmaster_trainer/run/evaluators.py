@@ -22,6 +22,6 @@ def build_evaluation(
     if data.questions:
         generation = Generation(results, data.questions, job.planner.hardware.memory, stop)
         scorers = Scorers(generation.settings, job.identity.scorers, job.model.tokenizer, results.world.node_cores)
-        evaluators.append(AnswerEvaluator(generation, file, set(data.corpus.formats) == {"squad"}, scorers))
+        evaluators.append(AnswerEvaluator(generation, file, data.corpus.is_squad, scorers))
     source = job.identity.model if job.spec.model.pretrained else None
     return EvaluationRunner(evaluators, file, results, source, volumes, stop)

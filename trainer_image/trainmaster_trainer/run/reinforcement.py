@@ -39,7 +39,6 @@ def build_reinforcement(run: Run, corpus: Corpus, engine: Engine) -> tuple[Rollo
     assert spec.grpo and isinstance(engine, PolicyEngine)
     scorer = RewardModel(load_reward_model(run, engine.objective), job.reference, world) if job.reference else None
     world.on_each_node(lambda: [each.fetch() for each in job.identity.functions])
-    is_squad = set(corpus.formats) == {"squad"}
-    rewards = Rewards(spec.grpo, job.identity.functions, scorer, job.model, corpus.columns, is_squad, world)
+    rewards = Rewards(spec.grpo, job.identity.functions, scorer, job.model, corpus.columns, corpus.is_squad, world)
     rollouts = _rollouts(run, engine)
     return RolloutBatches(spec, corpus, engine, rollouts, rewards), RewardValidation(corpus, rollouts, rewards)

@@ -122,7 +122,8 @@ def with_its_task(spec: Spec, volumes: dict[str, str], reads_rows: bool = True) 
     own, config = _validated(stated), (base and (base / "config.json").read_json()) or {}
     has_labels = bool(scored and (scored / "labels.json").exists())
     _complete(stated, own.evaluation.task or _tell(own, config, has_labels, volumes, reads_rows))
-    for claim in (claim for claim in _validated(stated).claims() if claim not in (*spec.claims(), *volumes)):
+    told = _validated(stated)
+    for claim in (claim for claim in told.claims() if claim not in (*spec.claims(), *volumes)):
         raise Failure(
             Reason.INVALID_SPEC,
             f"spec.model: it was trained against a model on claim {claim}, which this job does not name. Name the job "
@@ -130,4 +131,4 @@ def with_its_task(spec: Spec, volumes: dict[str, str], reads_rows: bool = True) 
         )
     if spec.output.publish:
         scored_folder(spec, volumes)
-    return _validated(stated)
+    return told
