@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import peft
@@ -183,8 +184,29 @@ print("".join(ThreadPoolExecutor(4).map(take, "abcd")), claim.fs.cat_file(claim.
 """
 
 
+class SlowGoogle(Google):
+    """The first write of the number arrives seconds after it was sent."""
+
+    def __init__(self):
+        self.delays = [4]
+
+    def refusal(self, method, path, headers, body, exists):
+        if method == "PUT" and path.endswith("/1") and self.delays:
+            time.sleep(self.delays.pop())
+        return super().refusal(method, path, headers, body, exists)
+
+
+def test_the_ticket_of_a_killed_writer_holds_nobody_up_for_good(s3, monkeypatch):
+    from trainmaster_trainer.storage.locations import locate
+
+    monkeypatch.setattr("trainmaster_trainer.storage.s3._ABANDONED_SECONDS", 0.5)
+    s3[0].pipe_file("test/left/.1.ticket-old", b"")
+    locate("s3://test/left/1", {}).create_exclusively(b"mine")
+    assert (s3[0].ls("test/left"), s3[0].cat("test/left/1")) == (["test/left/.1.ticket-old", "test/left/1"], b"mine")
+
+
 def test_only_one_writer_gets_a_number_on_googles_endpoint_which_ignores_the_condition(s3):
-    with behaving_like(Google(), s3[1]) as variables:
+    with behaving_like(SlowGoogle(), s3[1]) as variables:
         said = subprocess.check_output([sys.executable, "-c", _RIVALS], env=os.environ | variables, text=True)
     winners, stored = said.split()
     assert winners == stored

@@ -1,13 +1,16 @@
 """Files on S3."""
 
+import contextlib
 import fnmatch
 import functools
 import os
+import random
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.storage.paths import StoragePath
 
-_RIVAL_SECONDS = 3.0  # far longer than it takes to look for a small file and write it
+_ABANDONED_SECONDS = 60.0  # a ticket that stays this long is that of a writer that was killed
 
 
 @functools.cache
@@ -122,24 +125,33 @@ class S3Path(StoragePath):
         self.fs.pipe_file(self.path, content)
 
     def create_exclusively(self, content: bytes) -> None:
-        """`content` must differ from that of any other writer."""
-        if self.exists() or not self._write_if_absent(content):
-            raise FileExistsError(self.location)
-        # Google's endpoint ignores the condition, so it accepts this second write too. All who found no file then
-        # write theirs within moments, and the last of them wins.
-        if self._write_if_absent(content):
-            time.sleep(_RIVAL_SECONDS)
-            if self.fs.cat_file(self.path) != content:
-                raise FileExistsError(self.location)
+        # Google's endpoint ignores the condition on a write, so writers also take turns.
+        with self._turn():
+            try:
+                if not self.exists():
+                    self.fs.pipe_file(self.path, content, mode="create")
+                    return
+            except OSError:  # s3fs knows the refusal only in Amazon's own wording
+                if not self.exists():
+                    raise
+        raise FileExistsError(self.location)
 
-    def _write_if_absent(self, content: bytes) -> bool:
-        try:
-            self.fs.pipe_file(self.path, content, mode="create")
-        except OSError:  # s3fs knows the refusal only in Amazon's own wording
-            if self.exists():
-                return False
-            raise
-        return True
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Each writer puts down a ticket, and then looks for others. Of two, at least one sees the other's."""
+        prefix, first_seen = f".{self.name}.ticket-", dict[str, float]()
+        while True:
+            (ticket := self.parent / f"{prefix}{uuid.uuid4().hex}").write(b"")
+            try:
+                others = {name for name in self.parent.sizes(depth=1) if name.startswith(prefix)} - {ticket.name}
+                now = time.monotonic()
+                ages = [now - first_seen.setdefault(name, now) for name in others]
+                if min(ages, default=_ABANDONED_SECONDS) >= _ABANDONED_SECONDS:
+                    yield
+                    return
+            finally:
+                ticket.remove()
+            time.sleep(random.SystemRandom().uniform(0.05, 1))
 
     def remove(self) -> None:
         self.fs.rm_file(self.path)
