@@ -984,7 +984,12 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: 'Ranks that share each sequence (megatron). Default: 1.'
+                    description: 'Ranks that share each sequence. Default: planned on fsdp2, and 1 on megatron.'
+                  expert:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: "Ranks that share out each layer's experts (fsdp2). Default: planned."
                   sequence:
                     type: boolean
                     description: 'Split norms and dropout over the tensor ranks too (megatron). Default: on with tensor.'
@@ -1052,8 +1057,9 @@ spec:
                     - none
                     - selective
                     - full
+                    - offloaded
                     type: string
-                    description: 'What to recompute in the backward pass to save memory. Default: planned.'
+                    description: "What to recompute in the backward pass to save memory. offloaded (fsdp2) is full, with each block's input in host memory and its MLP run in chunks. Default: planned."
                   packing:
                     type: boolean
                     description: 'Concatenate examples in place of padding them. Default: on, where the model allows it.'
@@ -1080,10 +1086,15 @@ spec:
               optimizer:
                 properties:
                   name:
-                    description: 'The algorithm. Default: adamw.'
-                    type: string
+                    description: "The algorithm. adamw8bit keeps its moments in 8 bits. muon updates the blocks' matrices, and leaves the rest to AdamW. Both need fsdp2. Default: adamw."
                     enum:
                     - adamw
+                    - adamw8bit
+                    - muon
+                    type: string
+                  offload:
+                    type: boolean
+                    description: "Keep the optimizer's state in host memory (fsdp2). It changes memory and speed, never the result. Default: only if the job does not fit otherwise."
                   learningRate:
                     exclusiveMinimum: true
                     type: number
@@ -1680,6 +1691,10 @@ spec:
                     description: Context-parallel size.
                     minimum: 0
                     type: integer
+                  expert:
+                    description: Expert-parallel size.
+                    minimum: 0
+                    type: integer
                   sequence:
                     description: Whether sequence parallelism is on.
                     type: boolean
@@ -1689,6 +1704,9 @@ spec:
                     type: integer
                   keepGathered:
                     description: Whether weights stay gathered throughout a step.
+                    type: boolean
+                  offloadOptimizer:
+                    description: Whether the optimizer's state is in host memory.
                     type: boolean
                   sequenceLength:
                     minimum: 0
@@ -1826,7 +1844,7 @@ spec:
                   pinnedMemory:
                     maxLength: 64
                     type: string
-                    description: The part of that which is pinned, for background saves.
+                    description: The part of that which is pinned, to save or offload.
                   checkpointSize:
                     maxLength: 64
                     type: string
@@ -2481,6 +2499,10 @@ spec:
                         description: Context-parallel size.
                         minimum: 0
                         type: integer
+                      expert:
+                        description: Expert-parallel size.
+                        minimum: 0
+                        type: integer
                       sequence:
                         description: Whether sequence parallelism is on.
                         type: boolean
@@ -2490,6 +2512,9 @@ spec:
                         type: integer
                       keepGathered:
                         description: Whether weights stay gathered throughout a step.
+                        type: boolean
+                      offloadOptimizer:
+                        description: Whether the optimizer's state is in host memory.
                         type: boolean
                       sequenceLength:
                         minimum: 0
@@ -2627,7 +2652,7 @@ spec:
                       pinnedMemory:
                         maxLength: 64
                         type: string
-                        description: The part of that which is pinned, for background saves.
+                        description: The part of that which is pinned, to save or offload.
                       checkpointSize:
                         maxLength: 64
                         type: string

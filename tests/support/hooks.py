@@ -296,3 +296,19 @@ def unlike_answers():
 def with_commits(commits):
     assignment = json.loads(os.environ["TRAINMASTER_ASSIGNMENT"])
     os.environ["TRAINMASTER_ASSIGNMENT"] = json.dumps(assignment | {"commits": commits})
+
+
+def starve_experts(*numbers):
+    """No token chooses these experts. Their routers' choices move on to the next ones."""
+    from trainmaster_trainer.adapters.lora import experts as adapted
+    from trainmaster_trainer.models import experts
+
+    run = experts.run_experts
+
+    def without_them(module, hidden_states, top_k_index, top_k_weights, **named):
+        for number in numbers:
+            top_k_index = top_k_index.masked_fill(top_k_index == number, max(numbers) + 1)
+        return run(module, hidden_states, top_k_index, top_k_weights, **named)
+
+    adapted.run_experts = without_them
+    experts.ALL_EXPERTS_FUNCTIONS.register(experts.GROUPED_EXPERTS, without_them)

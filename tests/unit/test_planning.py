@@ -49,7 +49,8 @@ def test_every_example_plans_and_fits(file):
 @pytest.mark.parametrize(
     ("preset", "lora", "count", "card", "fits"),
     [
-        ("llama3-8b", None, 1, "h100-sxm", False),
+        ("llama3-8b", None, 1, "h100-sxm", True),
+        ("llama3-8b", None, 1, "l40s", False),
         ("llama3-8b", None, 2, "a100-40gb", False),
         ("llama3-8b", None, 8, "a100-40gb", True),
         ("llama3-70b", None, 8, "h100-sxm", False),
@@ -64,7 +65,7 @@ def test_what_fits(plan, preset, lora, count, card, fits):
 
 
 def test_the_operator_refuses_before_any_pod_and_its_advice_works():
-    sim = Simulation(**on("llama3-8b", 1, "h100-sxm")).settle()
+    sim = Simulation(**on("llama3-8b", 1, "l40s")).settle()
     assert (sim.state, sim.children) == (("Failed", "DoesNotFit"), [])
     assert "lora: {}" in sim.status.message
     count = int(re.search(r"use (\d+) GPUs", sim.status.message)[1])
@@ -73,8 +74,9 @@ def test_the_operator_refuses_before_any_pod_and_its_advice_works():
 
 
 def test_a_job_that_is_merely_close_runs_with_a_warning():
-    least = Planner.of(job(**on("llama3-8b", 1, "h100-sxm")).spec).verdict().plan.memory_per_gpu
-    sim = Simulation(**on("llama3-8b", 1, "h100-sxm")).edit(resources={"gpu": {"memory": least}})
+    settings = on("llama3-8b", 1, "h100-sxm", optimizer={"offload": False})
+    least = Planner.of(job(**settings).spec).verdict().plan.memory_per_gpu
+    sim = Simulation(**settings).edit(resources={"gpu": {"memory": least}})
     assert sim.status.phase == "Starting"
     assert any("Memory is tight" in warning for warning in sim.status.warnings)
 
@@ -171,9 +173,9 @@ def test_a_chosen_layout_obeys_the_engines_and_the_spec(spec):
     if not (verdict := verdict_of(planner)):
         return
     plan, shape = verdict.plan, planner.shape
-    assert plan.tensor * plan.pipeline * plan.data_parallel == spec.resources.ranks
+    assert plan.tensor * plan.pipeline * plan.context * plan.data_parallel == spec.resources.ranks
     assert shape.heads % plan.tensor == shape.kv_heads % plan.tensor == shape.layers % plan.pipeline == 0
-    assert plan.data_parallel % plan.replicate == 0
+    assert plan.data_parallel % plan.replicate == shape.heads % (plan.tensor * plan.context) == 0
     assert spec.parallelism.tensor or spec.resources.ranks_per_node % plan.tensor == 0
     assert plan.replicate == 1 if plan.engine == "megatron" else plan.pipeline == 1
     assert (

@@ -16,6 +16,8 @@ def run_settings(spec: Spec) -> Json:
         "training.seed": spec.training.seed,
         "training.globalBatchSize": spec.training.global_batch_size,
     }
+    if spec.optimizer.name != "adamw":  # no other can read its state
+        entries["optimizer.name"] = spec.optimizer.name
     if lora := spec.lora:
         targets = sorted(lora.target_modules or ["all-linear"])
         entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
@@ -53,5 +55,6 @@ def differences(before: Json, after: Json) -> str:
 
 def starting_identity(fingerprint: Json, precision: str) -> Json:
     """Without what makes no difference to the model before its first step. A new adapter adds nothing to it."""
-    kept = {key: value for key, value in fingerprint.items() if key not in ("lora", "training.globalBatchSize")}
+    of_steps = ("lora", "training.globalBatchSize", "optimizer.name")
+    kept = {key: value for key, value in fingerprint.items() if key not in of_steps}
     return kept | {"training.precision": precision}

@@ -109,7 +109,12 @@ class Parallelism(Section):
     virtual_pipeline: Degree | None = Field(
         None, description="Interleaved chunks of layers in each pipeline stage (megatron). Default: 1."
     )
-    context: Degree | None = Field(None, description="Ranks that share each sequence (megatron). Default: 1.")
+    context: Degree | None = Field(
+        None, description="Ranks that share each sequence. Default: planned on fsdp2, and 1 on megatron."
+    )
+    expert: Degree | None = Field(
+        None, description="Ranks that share out each layer's experts (fsdp2). Default: planned."
+    )
     sequence: bool | None = Field(
         None, description="Split norms and dropout over the tensor ranks too (megatron). Default: on with tensor."
     )

@@ -9,7 +9,8 @@ from trainmaster.api.locations import HubLocation, OutputLocation
 from trainmaster.api.units import Duration
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "fp8-mixed"]
-Recomputation = Literal["none", "selective", "full"]
+Recomputation = Literal["none", "selective", "full", "offloaded"]
+OptimizerName = Literal["adamw", "adamw8bit", "muon"]
 Steps = Annotated[int, Field(ge=1, le=1_000_000_000)]
 BatchSize = Annotated[int, Field(ge=1, le=1_048_576)]
 
@@ -45,7 +46,9 @@ class Training(Section):
     )
     loss_scale: LossScaling | None = Field(None, description="Loss scaling, for precision: fp16-mixed.")
     activation_checkpointing: Recomputation | None = Field(
-        None, description="What to recompute in the backward pass to save memory. Default: planned."
+        None,
+        description="What to recompute in the backward pass to save memory. offloaded (fsdp2) is full, with each "
+        "block's input in host memory and its MLP run in chunks. Default: planned.",
     )
     packing: bool | None = Field(
         None, description="Concatenate examples in place of padding them. Default: on, where the model allows it."
@@ -70,7 +73,16 @@ class Training(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw"] = Field("adamw", description="The algorithm.")
+    name: OptimizerName = Field(
+        "adamw",
+        description="The algorithm. adamw8bit keeps its moments in 8 bits. muon updates the blocks' matrices, and "
+        "leaves the rest to AdamW. Both need fsdp2.",
+    )
+    offload: bool | None = Field(
+        None,
+        description="Keep the optimizer's state in host memory (fsdp2). It changes memory and speed, never the result. "
+        "Default: only if the job does not fit otherwise.",
+    )
     learning_rate: float | None = Field(
         None,
         gt=0,

@@ -74,9 +74,11 @@ class Plan(Record):
     pipeline: Count = Field(1, description="Pipeline stages.")
     virtual_pipeline: Count = Field(1, description="Chunks in each stage.")
     context: Count = Field(1, description="Context-parallel size.")
+    expert: Count = Field(1, description="Expert-parallel size.")
     sequence: bool = Field(False, description="Whether sequence parallelism is on.")
     replicate: Count = Field(1, description="Copies of the sharded model.")
     keep_gathered: bool = Field(False, description="Whether weights stay gathered throughout a step.")
+    offload_optimizer: bool = Field(False, description="Whether the optimizer's state is in host memory.")
     sequence_length: Count | None = Field(
         None, description="Tokens in a full-length example. Unless it is stated, 2048 until the data has been read."
     )
@@ -100,7 +102,7 @@ class Plan(Record):
     memory_bytes: MemoryParts | None = Field(None, description="The peak, by what holds it.")
     reserved_bytes: Count | None = Field(None, description="The peak with what a GPU's allocator keeps in its cache.")
     host_memory: Word | None = Field(None, description="Estimated need of each pod.")
-    pinned_memory: Word | None = Field(None, description="The part of that which is pinned, for background saves.")
+    pinned_memory: Word | None = Field(None, description="The part of that which is pinned, to save or offload.")
     checkpoint_size: Word | None = Field(None, description="Of one checkpoint.")
     disk: Word | None = Field(None, description="The most that checkpoints and model take in the output.")
     download_bytes: Count | None = Field(None, description="Weights that each pod fetches, as preparation found them.")

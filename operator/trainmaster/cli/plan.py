@@ -70,7 +70,8 @@ def _planner_at_hand(spec: Spec, folders: dict[str, str]) -> Planner:
 
 
 def _layout(plan: Plan) -> str:
-    degrees = {"tensor": plan.tensor, "pipeline": plan.pipeline, "context": plan.context, "replicate": plan.replicate}
+    degrees = {"tensor": plan.tensor, "pipeline": plan.pipeline, "context": plan.context}
+    degrees |= {"expert": plan.expert, "replicate": plan.replicate}
     parts = [plan.engine, f"data {plan.data_parallel}", *(f"{name} {n}" for name, n in degrees.items() if n > 1)]
     parts += [f"micro-batch {plan.micro_batch_size}", f"recomputation {plan.activation_checkpointing}"]
     return ", ".join([*parts, *(["kept gathered"] if plan.keep_gathered else []), plan.precision])

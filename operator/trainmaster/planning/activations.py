@@ -5,6 +5,7 @@ from trainmaster.planning.layout import Layout
 from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.workload import Workload
 
+MLP_CHUNKS = 8  # under activationCheckpointing: offloaded
 ATTENTION_WORKSPACE_ROWS = 2  # for each token of a micro-batch, at most, in the memory-efficient kernel's backward pass
 
 
@@ -61,6 +62,8 @@ def widest_tensor(work: Workload) -> float:
 
 def block_bytes(work: Workload, layout: Layout, recomputation: Recomputation, is_fullest: bool = False) -> float:
     shape, megatron = work.shape, layout.engine == "megatron"
+    if recomputation == "offloaded":
+        return 0
     if isinstance(shape, MeasuredShape):
         return work.number_bytes * _measured(work, shape, recomputation, is_fullest)
     whole, shared = _everything(work, megatron)

@@ -54,6 +54,14 @@ def _remedies(planner: Planner, needed: str | None) -> Iterator[str]:
         yield "leave training.microBatchSize and training.activationCheckpointing out"
     elif helps(open_batching.model_copy(update={"parallelism": type(spec.parallelism)()})):
         yield "leave parallelism, training.microBatchSize and training.activationCheckpointing out"
+    offloads = _changed(spec, "optimizer", offload=None)
+    if helps(offloads):
+        yield "leave optimizer.offload out"
+    elif resources.gpu and helps(_changed(offloads, "resources", memory=None)):
+        yield "leave resources.memory out, so that host memory can hold what the GPU cannot"
+    leaner = ("muon", "adamw8bit") if spec.optimizer.name == "adamw" else ("adamw8bit",)
+    if names := [name for name in leaner if helps(_changed(spec, "optimizer", name=name))]:
+        yield f"set optimizer.name to {' or '.join(names)}"
     lengths = (planner.length >> halvings for halvings in range(1, planner.length.bit_length()))
     for length in (length for length in lengths if length >= _SHORTEST_ADVISED):
         if helps(_changed(spec, "training", sequence_length=length)):

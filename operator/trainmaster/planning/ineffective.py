@@ -67,6 +67,8 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
 
 def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
     data, optimizer, steps = spec.data, spec.optimizer, spec.training.max_steps
+    if optimizer.offload and not spec.resources.gpu:
+        yield "optimizer.offload", "without a GPU, the state is in host memory anyway"
     if optimizer.schedule == "constant":
         # The warm-up is a share of decaySteps, unless it is given in steps.
         names = ("min_learning_rate", *(["decay_steps"] if optimizer.warmup_steps is not None else []))

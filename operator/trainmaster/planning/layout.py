@@ -27,6 +27,7 @@ class Layout:
     context: int
     sequence: bool
     replicate: int
+    expert: int = 1  # these ranks also see different examples, so it is no part of `model_ranks`
 
     @property
     def model_ranks(self) -> int:
@@ -36,8 +37,18 @@ class Layout:
 
 def _megatron_only(spec: Spec) -> list[str]:
     stated = spec.parallelism
-    degrees = {"pipeline": stated.pipeline, "virtualPipeline": stated.virtual_pipeline, "context": stated.context}
+    degrees = {"pipeline": stated.pipeline, "virtualPipeline": stated.virtual_pipeline}
     return [name for name, degree in degrees.items() if (degree or 1) > 1] + (["sequence"] if stated.sequence else [])
+
+
+def _fsdp2_only(spec: Spec, layout: Layout) -> list[str]:
+    stated = {
+        "parallelism.expert": layout.expert > 1,
+        "optimizer.name": spec.optimizer.name != "adamw",
+        "optimizer.offload": spec.optimizer.offload,
+        "training.activationCheckpointing": spec.training.activation_checkpointing == "offloaded",
+    }
+    return [name for name, is_set in stated.items() if is_set]
 
 
 def stated_layout(spec: Spec) -> Layout:
@@ -52,6 +63,7 @@ def stated_layout(spec: Spec) -> Layout:
         context=stated.context or 1,
         sequence=engine == "megatron" and tensor > 1 if stated.sequence is None else stated.sequence,
         replicate=stated.replicate or 1,
+        expert=stated.expert or 1,
     )
 
 
@@ -82,7 +94,11 @@ def check_layout(spec: Spec, layout: Layout, shape: Shape | None) -> None:
 
         whole = shape.layers if shape and name == "virtual_pipeline" else spec.resources.ranks
         candidates = (number for number in range(1, whole + 1) if whole % number == 0)
-        advice = _nearest(getattr(layout, name), candidates, works) or "Change resources too."
+        if name in ("expert", "context"):
+            advice = _any_of(list(filter(works, candidates)))
+        else:
+            advice = _nearest(getattr(layout, name), candidates, works)
+        advice = advice or "Change resources too."
         raise Failure(Reason.INVALID_SPEC, f"spec.parallelism.{to_camel(name)}: {problem} {advice}")
 
     if _leaves_ranks_idle(spec, layout):
@@ -97,8 +113,12 @@ def check_layout(spec: Spec, layout: Layout, shape: Shape | None) -> None:
 def _nearest(value: int, candidates: Iterable[int], works: Callable[[int], bool]) -> str:
     working = [candidate for candidate in candidates if works(candidate)]
     below, above = [number for number in working if number < value], [number for number in working if number > value]
-    nearest = below[-1:] + above[:1]
-    return f"Use {' or '.join(map(str, nearest))}." if nearest else ""
+    return _any_of(below[-1:] + above[:1])
+
+
+def _any_of(values: list[int]) -> str:
+    choices = filter(None, [", ".join(map(str, values[:-1])), *map(str, values[-1:])])
+    return f"Use {' or '.join(choices)}." if values else ""
 
 
 def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
@@ -122,8 +142,15 @@ def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
         yield "parallelism.virtualPipeline", "it needs a pipeline of 2 or more stages. Set one, or leave this out."
     if layout.sequence and layout.tensor == 1:
         yield "parallelism.sequence", "it needs a tensor size of 2 or more. Set one, or leave this out."
-    if layout.context > 1 and spec.training.packing:
-        yield "training.packing", "context parallelism takes whole rows. Leave packing out."
+    if layout.context > 1 and spec.training.packing == (layout.engine == "megatron"):
+        rows = "whole rows" if layout.engine == "megatron" else "packs"
+        yield "training.packing", f"context parallelism on {layout.engine} takes {rows}. Leave packing out."
+    for name in _fsdp2_only(spec, layout) if layout.engine == "megatron" else ():
+        yield name, "only the fsdp2 engine has this value. Use fsdp2, or leave this out."
+    if spec.optimizer.name == "adamw8bit" and layout.tensor > 1:
+        yield "parallelism.tensor", "it would cut through the blocks that adamw8bit keeps its moments in. Use 1."
+    if spec.optimizer.name == "muon" and spec.prompt_learning:
+        yield "optimizer.name", "muon updates the blocks' matrices, which prompt learning leaves frozen. Use adamw."
     if spec.training.precision == "fp8-mixed" and (not gpu or (gpu.type and not CARDS[gpu.type].has_fp8)):
         yield "training.precision", "fp8-mixed needs an Ada, Hopper or Blackwell GPU. Leave precision out."
     if layout.engine == "megatron" and spec.parallelism.keep_gathered is not None:
@@ -152,6 +179,10 @@ def _model_conflicts(spec: Spec, layout: Layout, shape: Shape) -> Iterator[tuple
         yield "parallelism.tensor", "an encoder that classifies is sharded, not split. Use 1."
     if shape.architecture.is_encoder and layout.context > 1:
         yield "parallelism.context", "it splits causal models only. Use 1."
+    if not shape.packs and layout.context > 1:
+        yield "parallelism.context", f"it splits packs, and a {shape.kind} model cannot be packed. Use 1."
+    if shape.understood and not shape.experts and layout.expert > 1:
+        yield "parallelism.expert", f"a {shape.kind} model has no experts. Use 1."
 
 
 def _indivisible(spec: Spec, layout: Layout, shape: Shape | None) -> Iterator[tuple[str, str]]:
@@ -163,6 +194,10 @@ def _indivisible(spec: Spec, layout: Layout, shape: Shape | None) -> Iterator[tu
             widths = (shape.ffn, shape.query_width, shape.query_width + 2 * shape.key_width)
             if any(width // layout.tensor % FP8_ALIGNMENT for width in widths):
                 yield "tensor", f"{layout.tensor} leaves matrices whose sizes FP8 cannot divide by {FP8_ALIGNMENT}."
+        if layout.engine == "fsdp2" and (heads := max(1, shape.heads // layout.tensor)) % layout.context:
+            yield "context", f"{layout.context} must divide the {heads} attention heads that the ranks share out."
+        if shape.experts % layout.expert:
+            yield "expert", f"{layout.expert} must divide the model's {shape.experts} experts."
         if shape.layers % layout.pipeline:
             yield "pipeline", f"the model's {shape.layers} layers are not divisible by {layout.pipeline}."
         elif (per_stage := shape.layers // layout.pipeline) % layout.virtual_pipeline:
@@ -173,3 +208,5 @@ def _indivisible(spec: Spec, layout: Layout, shape: Shape | None) -> Iterator[tu
         used = {name: degree for name, degree in degrees.items() if degree > 1}
         factors = " x ".join(f"{name} {degree}" for name, degree in used.items())
         yield next(iter(used)), f"the job's {ranks} ranks are not divisible by {factors}."
+    elif (shards := ranks // layout.replicate) % layout.expert:
+        yield "expert", f"{layout.expert} must divide the {shards} ranks that hold a copy of the model."

@@ -23,7 +23,9 @@ class Measurement(Record):
     towers: int
     matrices: dict[str, Matrices]  # over all blocks
     expert_matrices: dict[str, Matrices]
-    active_share: float  # of the experts
+    experts: int  # in a layer
+    active_share: float  # of those
+    packs: bool
     average: dict[Held, PerToken]
     fullest: dict[Held, PerToken]
 
@@ -63,6 +65,14 @@ class MeasuredShape(Shape):
     @cached_property
     def matrices(self) -> dict[str, Matrices]:
         return self._in_a_block(self.measurement.matrices)
+
+    @property
+    def experts(self) -> int:
+        return self.measurement.experts
+
+    @property
+    def packs(self) -> bool:
+        return self.measurement.packs
 
     @cached_property
     def expert_matrices(self) -> dict[str, Matrices]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from trainmaster.planning.activations import block_bytes, widest_tensor
+from trainmaster.planning.activations import MLP_CHUNKS, block_bytes, widest_tensor
 from trainmaster.planning.layout import Layout
 from trainmaster.planning.workload import Choice, Workload
 
@@ -60,7 +60,7 @@ def _with_the_rest(work: Workload, choice: Choice, moment: Footprint) -> Footpri
 def reserved_bytes(work: Workload, choice: Choice) -> float:
     """What the allocator takes from the card, with the context. Given less, it frees its cache in every step."""
     peak, layout = footprint(work, choice), choice.layout
-    shards = work.data_parallel(layout) // layout.replicate
+    shards = work.shards(layout)
     if layout.engine == "megatron" or shards == 1:
         return peak.context + _FRAGMENTATION * (peak.total - peak.context)
     # FSDP2 gathers on one stream and reduces on another, and what a stream has freed no other can use.
@@ -68,7 +68,7 @@ def reserved_bytes(work: Workload, choice: Choice) -> float:
     unreduced = choice.keep_gathered and micro_batches > 1
     computing = max(moment.total - moment.gradients * (not unreduced) for moment in _fsdp2(work, choice))
     computing += _teacher(work, choice).total
-    gathering = work.number_bytes * (held.root * (1 + 1 / shards) + held.block)
+    gathering = work.number_bytes * (held.root * (1 + 1 / shards) + _ParameterCounts.gathered(work, layout).block)
     reducing = 4 * (held.trained + held.trained_root * (micro_batches > 1 and not unreduced)) / shards
     return peak.context + _FRAGMENTATION * computing + gathering + reducing
 
@@ -103,11 +103,15 @@ def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, 
     row = work.number_bytes * shape.hidden
     at_block = blocks * kept + everything - kept + 2 * work.number_bytes * widest_tensor(work) / layout.tensor + 2 * row
     adds_in_place = work.spec.lora and work.spec.lora.quantize and not work.spec.lora.dropout
-    if (
-        choice.recomputation == "full" and not adds_in_place
-    ):  # each adapter's output and its gradient, beside the frozen layer's
+    if choice.recomputation in ("full", "offloaded") and not adds_in_place:
+        # Each adapter's output and its gradient, beside the frozen layer's.
         at_block += 2 * work.number_bytes * sum(each.outputs for each in work.adapted)
-    return tokens * (blocks * kept + 7 * row), tokens * at_block
+    if choice.recomputation == "offloaded" and not shape.experts:
+        at_block -= (1 - 1 / MLP_CHUNKS) * work.number_bytes * shape.ffn * (4 + shape.gated) / layout.tensor
+    if layout.expert > 1:  # the rows as they leave and as they arrive
+        at_block += 2 * work.number_bytes * work.routed_width
+    joined = 2 * row * layout.context * (layout.engine == "fsdp2" and layout.context > 1)  # the last hidden states
+    return tokens * (blocks * kept + 7 * row + joined), tokens * at_block
 
 
 class _ParameterCounts(NamedTuple):
@@ -132,28 +136,40 @@ class _ParameterCounts(NamedTuple):
         largest = shape.largest_block / (shape.block_matrices + shape.block_vectors)
         return cls(block * largest, root, whole, trained_block * largest, trained_root, trained)
 
+    @classmethod
+    def gathered(cls, work: Workload, layout: Layout) -> "_ParameterCounts":
+        """Of those, what a rank gathers: of the experts its own, and not even those if it holds them whole, frozen."""
+        counts, frozen, shape = cls.of(work, layout), work.spec.freezes_model, work.shape
+        if layout.expert == 1:
+            return counts
+        absent = work.block_experts * (_NF4_BYTES / work.number_bytes if work.quantized else 1)
+        absent *= 1 if frozen and layout.expert == work.shards(layout) else 1 - 1 / layout.expert
+        in_largest = absent * shape.largest_block / shape.block_matrices
+        counts = counts._replace(block=counts.block - in_largest, whole=counts.whole - shape.layers * absent)
+        return counts if frozen else counts._replace(trained_block=counts.block, trained=counts.whole)
 
-def _restored_bytes(work: Workload) -> float:
+
+def _restored_bytes(work: Workload, expert: int = 1) -> float:
     """Weights that are unpacked from NF4, and exist only while their layer runs."""
     if not work.quantized:
         return 0
-    experts = sum(each.size for each in work.shape.expert_matrices.values())
     one_layer = max((each.size for each in work.shape.matrices.values()), default=0)
-    return work.number_bytes * max(experts, one_layer) * (1 if work.spec.compiles else 2)
+    return work.number_bytes * max(work.block_experts / expert, one_layer) * (1 if work.spec.compiles else 2)
 
 
-def training_state_bytes(work: Workload, layout: Layout) -> float:
-    """What one FSDP2 rank copies to save: its fp32 weights and Adam's moments."""
-    return 12 * _ParameterCounts.of(work, layout).trained * layout.replicate / work.data_parallel(layout)
+def trained_on_a_rank(work: Workload, layout: Layout) -> float:
+    """The trained parameters of which an FSDP2 rank holds the fp32 value and the optimizer's state."""
+    return _ParameterCounts.of(work, layout).trained / work.shards(layout)
 
 
-def _resting(work: Workload, layout: Layout) -> Footprint:
+def _resting(work: Workload, choice: Choice) -> Footprint:
     """What an FSDP2 rank holds between two steps, and the size of its gradients."""
-    size, shards = work.number_bytes, work.data_parallel(layout) // layout.replicate
-    held = _ParameterCounts.of(work, layout)
+    size, shards = work.number_bytes, work.shards(choice.layout)
+    held = _ParameterCounts.of(work, choice.layout)
     weights = 4 * held.trained + size * (held.whole - held.trained + work.shape.towers)
     weights += size * held.trained * bool(work.spec.grpo and work.spec.grpo.beta)  # as they started
-    return Footprint(weights / shards, 4 * held.trained / shards, 8 * held.trained / shards)
+    optimizer = 0 if choice.offload_optimizer and work.spec.resources.gpu else work.optimizer_bytes * held.trained
+    return Footprint(weights / shards, 4 * held.trained / shards, optimizer / shards)
 
 
 def _sampling(work: Workload, choice: Choice) -> Footprint:
@@ -165,7 +181,7 @@ def _sampling(work: Workload, choice: Choice) -> Footprint:
     reading = (
         min(rows * work.length, max(work.length, PROMPT_TOKENS_AT_ONCE)) * size * (3 * shape.ffn + 6 * shape.hidden)
     )
-    return _resting(work, choice.layout)._replace(
+    return _resting(work, choice)._replace(
         gradients=0,
         gathered=size * copied + _restored_bytes(work),
         activations=rows * work.cache_bytes_per_row * (1 + 1 / shape.layers),
@@ -177,14 +193,14 @@ def _sampling(work: Workload, choice: Choice) -> Footprint:
 def _scoring(work: Workload, choice: Choice) -> Footprint:
     """A forward pass keeps nothing from one block to the next."""
     shape, size, tokens = work.shape, work.number_bytes, work.tokens_per_micro_batch(choice)
-    held, is_sharded = _ParameterCounts.of(work, choice.layout), work.spec.resources.ranks > choice.layout.replicate
+    held, is_sharded = _ParameterCounts.gathered(work, choice.layout), work.shards(choice.layout) > 1
     gathered = size * (held.whole if choice.keep_gathered else 2 * held.root + 3 * held.block) * is_sharded
-    return _resting(work, choice.layout)._replace(
+    return _resting(work, choice)._replace(
         gradients=0,
         optimizer=0,
         activations=tokens * size * (3 * shape.ffn + 8 * shape.hidden),
         logits=_head(work, tokens, 1)[0],
-        gathered=gathered + _restored_bytes(work),
+        gathered=gathered + _restored_bytes(work, choice.layout.expert),
     )
 
 
@@ -192,9 +208,9 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     if not work.spec.kind.trains:
         return [_scoring(work, choice)]
     shape, layout, size = work.shape, choice.layout, work.number_bytes
-    shards, micro_batches = work.data_parallel(layout) // layout.replicate, work.micro_batches(choice)
-    block, root, whole, trained_block, trained_root, trained = _ParameterCounts.of(work, layout)
-    state = _resting(work, layout)
+    shards, micro_batches = work.shards(layout), work.micro_batches(choice)
+    block, root, whole, trained_block, trained_root, trained = _ParameterCounts.gathered(work, layout)
+    state = _resting(work, choice)
     if shards == 1:  # frozen weights are then used where they lie
         block, root, whole = trained_block, trained_root, trained
     if work.spec.resources.ranks == 1 and size == 4:  # and in fp32 on one rank all are, with their gradients
@@ -210,7 +226,7 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     logits, head_gradient = _head(work, work.tokens_per_micro_batch(choice), 1)
     held_head = size * shape.embedding * work.trains_head
     in_block = state._replace(
-        gradients=earlier, activations=at_block, gathered=gathered + in_use + _restored_bytes(work)
+        gradients=earlier, activations=at_block, gathered=gathered + in_use + _restored_bytes(work, layout.expert)
     )
     in_block = in_block._replace(buffers=held_head * (not unreduced) + (4 + size) * trained_block)
     moments = [
@@ -220,6 +236,9 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     ]
     # The embeddings' and the head's gradients are reduced together, last, through a whole fp32 copy.
     reducing = trained_root * (4 + max(size, 4 / shards * (shards > 1)))
+    if choice.offload_optimizer:  # each tensor's state comes to the GPU for its update
+        largest = max(shape.embedding * work.trains_head, trained_block)
+        moments.append(state._replace(optimizer=state.optimizer + max(4, work.optimizer_bytes) * largest / shards))
     return [
         *moments,
         state._replace(
@@ -236,7 +255,7 @@ def _megatron(work: Workload, choice: Choice) -> list[Footprint]:
     held = blocks * (shape.block_matrices / layout.tensor + shape.block_vectors) + small_parts
     held += embedding * (1 if shape.tied or stages > 1 else 2)
     masters = 4 if size == 2 else 0
-    state = Footprint(size * held, 4 * held, (8 + masters) * held / (work.data_parallel(layout) * layout.context))
+    state = Footprint(size * held, 4 * held, (8 + masters) * held / work.shards(layout))
 
     # A stage holds the activations of every micro-batch that has not yet come back from the last one.
     chunks = layout.virtual_pipeline

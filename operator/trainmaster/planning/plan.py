@@ -12,6 +12,7 @@ from trainmaster.planning import choosing
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.known_models import expected_shape
+from trainmaster.planning.layout import Layout
 from trainmaster.planning.rollouts import check_rollouts, rollout_plan, with_rows_at_once
 from trainmaster.planning.search import plain_choice
 from trainmaster.planning.shapes import Shape, check_limits
@@ -64,13 +65,19 @@ class Planner:
             shape = replace(shape, config=shape.config | {"tie_word_embeddings": True})
         return Workload(self.spec, shape, self.length, self.precision, self.typical_length or self.length, teacher)
 
+    def _layouts(self) -> list[Layout]:
+        return choosing.layouts_to_try(self.spec, self.shape, self.hardware, self.length)
+
     def has_room(self) -> bool:
         """Whether some way to run it fits with room to spare. Much quicker than finding the fastest."""
         try:
-            layouts, work = choosing.layouts_to_try(self.spec, self.shape, self.hardware), self._workload()
+            layouts, work = self._layouts(), self._workload()
         except Failure:
             return False
-        return work is None or any(choosing.has_room(work, layout, self.hardware) for layout in layouts)
+        if work is None:
+            return True
+        work, layouts = choosing.with_needed_offloading(work, layouts, self.hardware)
+        return any(choosing.has_room(work, layout, self.hardware) for layout in layouts)
 
     def verdict(self, steps_down: int = 0) -> Verdict:
         """Raises a Failure if no layout obeys the engines' rules. `steps_down`: how often memory has run out."""
@@ -79,7 +86,7 @@ class Planner:
         check_prompt_learning(spec, self.length)
         check_rollouts(spec)
         check_scores(spec)
-        layouts, work = choosing.layouts_to_try(self.spec, self.shape, self.hardware), self._workload()
+        layouts, work = self._layouts(), self._workload()
         if work:
             choice, why = choosing.choose(work, layouts, self.hardware)
             choice = with_rows_at_once(work, choice, self.hardware)

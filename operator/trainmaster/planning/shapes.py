@@ -11,6 +11,7 @@ from trainmaster.planning.architectures import ARCHITECTURES, UNKNOWN, Architect
 _MOST_LAYERS = 4096
 _LARGEST_SIZE = 2**21
 _SIZE_KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _GPT2_KEYS = {
     "n_layer": "num_hidden_layers",
     "n_embd": "hidden_size",
@@ -123,6 +124,16 @@ class Shape:
     @cached_property
     def block_matrices(self) -> int:
         return sum(inputs * outputs for inputs, outputs in self.linears.values())
+
+    @property
+    def experts(self) -> int:
+        """In a layer. 0 if it has none, or if the config does not say."""
+        return 0 if self.understood else max(self._size(key, 0) for key in _EXPERT_KEYS)
+
+    @property
+    def packs(self) -> bool:
+        """Whether our own attention can stand in for the model's, as far as that is known without its weights."""
+        return True
 
     @property
     def expert_matrices(self) -> dict[str, Matrices]:

@@ -9,16 +9,34 @@ from trainmaster.planning.workload import Choice, Workload
 _BEST_SHARE_OF_PEAK = 0.55
 _HALF_SPEED_AREA = 1.5e6  # tokens x width at which a block's products reach half of that
 _FP8_GAIN = 1.25
-_RECOMPUTED = {"none": 0.0, "selective": 0.08, "full": 0.33}
+_RECOMPUTED = {"none": 0.0, "selective": 0.08, "full": 0.33, "offloaded": 0.35}
 _NETWORK = 12e9  # bytes a second and GPU between nodes
 _MEMORY_BYTES_PER_FLOP = 0.003
 _SECONDS_PER_HOP = 5e-6
+_SECONDS_PER_SYNC = 3e-4  # the GPU idles until the host has launched its next kernels
+_HOST_LINK = 20e9  # bytes a second between a GPU and pinned memory
+_UNEVEN_EXPERTS = 1.15  # ranks wait for the one whose experts got the most tokens
+
+
+def _exchange_seconds(work: Workload, choice: Choice, card: Card, tokens: float) -> float:
+    """What one block of one micro-batch waits for, on FSDP2: tokens between ranks, and to the host and back."""
+    shape, layout, passes = work.shape, choice.layout, 2 + (choice.recomputation != "none")
+    if layout.engine == "megatron":
+        return 0
+
+    def all_to_all(width: float, ranks: int) -> float:
+        speed = card.link if ranks * layout.tensor <= work.spec.resources.ranks_per_node else min(card.link, _NETWORK)
+        return 2 * passes * (ranks - 1) * (tokens * width * work.number_bytes / ranks / speed + _SECONDS_PER_HOP)
+
+    seconds = all_to_all((shape.query_width + shape.key_width) / layout.tensor, layout.context)
+    seconds += all_to_all(work.routed_width, layout.expert) + _SECONDS_PER_SYNC * (layout.expert > 1)
+    return seconds + 2 * tokens * shape.hidden * work.number_bytes / _HOST_LINK * (choice.recomputation == "offloaded")
 
 
 def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     """An unknown card is taken for a common one."""
     card, shape, layout, size = card or CARDS["a100-80gb"], work.shape, choice.layout, work.number_bytes
-    per_node, groups = work.spec.resources.ranks_per_node, work.data_parallel(layout)
+    per_node = work.spec.resources.ranks_per_node
     length, examples, frozen = work.typical_length, work.examples_per_rank(layout), work.spec.freezes_model
     per_row = work.spec.kind.examples_per_row
     packed = work.spec.training.packing is not False
@@ -44,20 +62,26 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
     busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])
     busy += micro_batches * transfer(8 * blocks * tokens * shape.hidden * size, layout.tensor, 1, 8 * blocks)
+    busy += micro_batches * blocks * _exchange_seconds(work, choice, card, tokens)
+    if layout.expert > 1:
+        in_experts = shape.active_matrices - (shape.block_matrices - work.block_experts)
+        busy *= 1 + (_UNEVEN_EXPERTS - 1) * in_experts / shape.active_matrices
     busy *= 1 + (layout.pipeline - 1) / (micro_batches * layout.virtual_pipeline)
 
     whole, trained = (
         count / (layout.tensor * layout.pipeline) for count in (shape.parameters, work.trained_parameters)
     )
-    shards, rounds = (
-        groups // layout.replicate,
-        1 if choice.keep_gathered or layout.engine == "megatron" else micro_batches,
-    )
-    gathers = 1 if choice.keep_gathered or layout.engine == "megatron" else 2
-    moved = rounds * (gathers * size * whole + 4 * trained)
-    talk = transfer(moved, shards, layout.tensor, rounds * (gathers + 1) * blocks)
+    gathers_once = choice.keep_gathered or layout.engine == "megatron"
+    shards, rounds, gathers = work.shards(layout), *((1, 1) if gathers_once else (micro_batches, 2))
+    experts = shape.layers * work.block_experts * (layout.expert > 1)
+    of_experts = rounds * experts * (gathers * size + 4 * (not frozen))
+    of_others = rounds * (gathers * size * whole + 4 * trained) - of_experts
+    hops, moved = rounds * (gathers + 1) * blocks, of_others + of_experts / layout.expert
+    talk = transfer(of_others, shards, layout.tensor, hops)
+    talk += transfer(of_experts / layout.expert, shards // layout.expert, layout.expert, hops) if experts else 0
     talk += transfer(8 * trained / shards, layout.replicate, layout.tensor * shards, 2 * blocks)
     copying = (2 * moved + 28 * trained / shards) / (peak * _MEMORY_BYTES_PER_FLOP)
+    copying += 2 * work.optimizer_bytes * trained / shards / _HOST_LINK * choice.offload_optimizer
     # Communication runs beside computation, but takes some of the GPU from it.
     return max(busy, talk) + 0.2 * min(busy, talk) + copying
 

@@ -1,7 +1,9 @@
 """What to give up when a plan has run out of memory."""
 
 from dataclasses import replace
+from typing import cast
 
+from trainmaster.api.recipe import Recomputation
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import stated_layout
@@ -18,13 +20,13 @@ def smaller(spec: Spec, choice: Choice) -> Choice | None:
         return replace(choice, micro_batch_size=choice.micro_batch_size // 2)
     if choice.keep_gathered and not spec.parallelism.keep_gathered:
         return replace(choice, keep_gathered=False)
-    if choice.recomputation != "full" and not spec.training.activation_checkpointing:
+    if choice.recomputation in RECOMPUTATIONS[:-1] and not spec.training.activation_checkpointing:
         return replace(choice, recomputation=RECOMPUTATIONS[RECOMPUTATIONS.index(choice.recomputation) + 1])
     return None
 
 
 def can_step_down(spec: Spec, plan: Plan) -> bool:
-    recomputation = next(mode for mode in RECOMPUTATIONS if mode == plan.activation_checkpointing)
+    recomputation = cast(Recomputation, plan.activation_checkpointing)
     rows = (plan.rollouts and plan.rollouts.rows_at_once) or 1
     choice = Choice(stated_layout(spec), plan.micro_batch_size, recomputation, plan.keep_gathered, rows)
     return smaller(spec, choice) is not None

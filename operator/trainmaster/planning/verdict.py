@@ -37,6 +37,7 @@ def plan_of(
         gpus=resources.gpus,
         data_parallel=resources.ranks // choice.layout.model_ranks,
         keep_gathered=choice.keep_gathered,
+        offload_optimizer=choice.offload_optimizer,
         sequence_length=length,
         micro_batch_size=choice.micro_batch_size,
         precision=precision,

@@ -9,11 +9,18 @@ from trainmaster.api.recipe import Precision, Recomputation
 from trainmaster.api.spec import Spec
 from trainmaster.planning.layout import Layout
 from trainmaster.planning.lora_names import ALL_LINEAR, selects, selects_experts
+from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.shapes import Matrices, Shape
 from trainmaster.planning.sharing import keys_per_token, obstacle_to_sharing
 
 _MASKED_SHARE = 0.15
 _TOKEN_TABLE = re.compile("embed|wte|lm_head")
+
+
+def moment_block(row_length: int) -> int:
+    """How many of adamw8bit's moments share a scale; 0 if they stay in fp32. No layout cuts through a row."""
+    block = math.gcd(row_length, 256)
+    return block if block >= 32 else 0
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Choice:
     recomputation: Recomputation
     keep_gathered: bool
     rows_at_once: int = 1  # for the built-in sampler
+    offload_optimizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,29 @@ class Workload:
         return self.shape.layers * self.block_adapter + self.prompt_parameters + self.trained_tables
 
     @cached_property
+    def optimizer_bytes(self) -> float:
+        """Of its state, for the average parameter that is trained."""
+        if self.spec.optimizer.name == "muon" and self.trained_parameters:  # one moment for the blocks' matrices
+            in_a_block = self.block_adapter if self.spec.freezes_model else self.shape.block_matrices
+            return 8 - 4 * self.shape.layers * in_a_block / self.trained_parameters
+        if self.spec.optimizer.name == "adamw8bit":
+            return 2 + 8 / moment_block(self.shape.hidden) if moment_block(self.shape.hidden) else 8
+        return 8
+
+    @cached_property
+    def block_experts(self) -> float:
+        """The weights of an average block's experts."""
+        return sum(each.size for each in self.shape.expert_matrices.values())
+
+    @cached_property
+    def routed_width(self) -> float:
+        """The numbers that an average block sends to its experts for each token."""
+        first = next(iter(self.shape.expert_matrices.values()), None)
+        if not (first and isinstance(self.shape, MeasuredShape)):
+            return 0
+        return self.shape.measurement.active_share * first.inputs
+
+    @cached_property
     def gathered_keys(self) -> int:
         """On FSDP2, the most keys that a micro-batch holds for each token that it computes."""
         return 1 if obstacle_to_sharing(self.spec, self.shape, "fsdp2") else keys_per_token(self.shape)
@@ -127,6 +158,10 @@ class Workload:
 
     def data_parallel(self, layout: Layout) -> int:
         return self.spec.resources.ranks // layout.model_ranks
+
+    def shards(self, layout: Layout) -> int:
+        """Ranks that share out a copy of the weights under FSDP2, or of the optimizer's state under Megatron."""
+        return self.data_parallel(layout) * layout.context // layout.replicate
 
     def examples_per_rank(self, layout: Layout) -> int:
         return math.ceil(self.spec.training.global_batch_size * self.answers_per_row / self.data_parallel(layout))

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 from transformers.integrations import sdpa_attention
 
+from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.efficient_attention import efficient_attention
 
 PACKED_ATTENTION = "trainmaster_packed"
@@ -37,6 +38,7 @@ class Pack:
     host_boundaries: torch.Tensor
     longest: torch.Tensor  # empty. Its first size is the value: a compiled block would specialize on a number
     keys: "GatheredKeys | None" = None
+    context: ContextGroup | None = None  # the ranks that its tokens are spread over
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], limit: int, device: torch.device, kernel: VarlenKernel | None) -> "Pack":
@@ -185,7 +187,10 @@ def _packed_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     causal = getattr(module, "is_causal", True)
-    return attend(query, key, value, pack, causal, sliding_window, dropout, scaling).contiguous(), None
+    if context := pack and pack.context:
+        query, key, value = (context.by_heads(each) for each in (query, key, value))
+    output = attend(query, key, value, pack, causal, sliding_window, dropout, scaling)
+    return (context.by_tokens(output) if context else output).contiguous(), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

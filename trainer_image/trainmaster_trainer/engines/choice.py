@@ -11,6 +11,7 @@ from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.engines.base import Engine, EngineInputs
 from trainmaster_trainer.engines.fsdp2.engine import Fsdp2Engine
+from trainmaster_trainer.engines.fsdp2.expert_parallel import can_split_experts
 from trainmaster_trainer.runtime.world import World
 
 
@@ -24,12 +25,18 @@ def check_installed(plan: Plan) -> None:
 
 
 def check_torch(spec: Spec, plan: Plan) -> None:
-    is_sharded = plan.data_parallel > plan.replicate
+    if plan.expert > 1 and not can_split_experts():
+        raise Failure(
+            Reason.INVALID_SPEC,
+            f"spec.parallelism.expert: torch {torch.__version__} cannot shard experts apart from their block. "
+            "Use an image with torch 2.13 or later, or set this to 1.",
+        )
+    is_sharded = (ranks := plan.data_parallel * plan.context) > plan.replicate
     if spec.lora and spec.lora.quantize and is_sharded and torch.__version__.startswith("2.11."):
         raise Failure(
             Reason.INVALID_SPEC,
             "spec.lora.quantize: torch 2.11 cannot shard quantized weights. Use an image with torch 2.12 or later, "
-            f"or keep them whole on each rank with parallelism.replicate: {plan.data_parallel}.",
+            f"or keep them whole on each rank with parallelism.replicate: {ranks}.",
         )
 
 

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from trainmaster.planning.memory import logits_per_chunk
-from trainmaster_trainer.objectives.base import PerTarget
 
 # Matrix units run several times slower on a size such as GPT-2's 50,257.
 _ALIGNMENT = 64
+SliceLoss = Callable[[torch.Tensor, slice], torch.Tensor]  # from the values of a slice of the targets
 HeadInputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # the targets' hidden states, weight and bias
 
 
@@ -141,7 +141,7 @@ class ChunkedLogProbs:
         self._log_probs, self._logits = _compiled_if(head.log_probs, compiled, True), logits_per_chunk(compiled)
         self._compiled, self.temperature = compiled, head.temperature
 
-    def summed(self, inputs: HeadInputs, targets: torch.Tensor, loss_of: PerTarget) -> torch.Tensor:
+    def summed(self, inputs: HeadInputs, targets: torch.Tensor, loss_of: SliceLoss) -> torch.Tensor:
         """For a loss that is a sum over the targets, so that no chunk is computed twice."""
         most = logits_per_chunk(self._compiled, inputs[1].requires_grad)
         return sum_over_chunks(lambda rows, *rest: loss_of(self._log_probs(targets[rows], *rest), rows), most, inputs)

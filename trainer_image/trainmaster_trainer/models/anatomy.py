@@ -44,9 +44,13 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def is_experts(module: Any) -> bool:
+    """Such a module holds all experts of a layer, and is called with the tokens and the experts chosen for them."""
+    return hasattr(module, "is_concatenated")
+
+
 def expert_modules(model: Any) -> dict[str, Any]:
-    """Each holds all experts of a layer, and is called with the tokens and the experts chosen for them."""
-    return {name: module for name, module in text_modules(model).items() if hasattr(module, "is_concatenated")}
+    return {name: module for name, module in text_modules(model).items() if is_experts(module)}
 
 
 def expert_matrices(model: Any) -> dict[str, torch.nn.Parameter]:

@@ -1,6 +1,7 @@
 """Measures what the planner has no formula for, by running one block of each kind on the meta device."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from trainmaster.planning.measured import Held, Measurement, PerToken
 from trainmaster.planning.shapes import Matrices
 from trainmaster_trainer.models import anatomy
+from trainmaster_trainer.models.packing import obstacle_to_packing
 
 _LENGTHS = (256, 512)  # two, to tell what grows with the length
 _HELD: tuple[Held, ...] = ("eager", "compiled", "selective", "widest")
@@ -141,7 +143,9 @@ def measure(model: Any) -> Measurement | None:
         towers=towers,
         matrices=matrices,
         expert_matrices=_summed([(in_block[weight], weight) for weight in experts]),
+        experts=math.gcd(*(module.num_experts for module in anatomy.expert_modules(model).values())),
         active_share=max(chosen, default=1),
+        packs=not obstacle_to_packing(model, 0),
         average=_per_token(held.mean(axis=0)),
         fullest=_per_token(held.max(axis=0)),
     )

@@ -1,5 +1,6 @@
 """Adds to any objective a mixture of experts' balancing loss, and the experts' loads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
@@ -20,6 +21,9 @@ _USUAL_WEIGHT = 0.001  # as in the configs of Mixtral and Qwen
 class RoutedOutputs(Protocol):
     def routing(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """For each layer with experts: each token's chosen ones, and if the loss is on, the router's logits."""
+
+    def sum_by_example(self, members: torch.Tensor, per_token: Iterable[torch.Tensor]) -> torch.Tensor:
+        """Of values that follow from `routing`. `members` has a row for each example, with a 1 at its tokens."""
 
 
 def with_balancing(spec: Spec, model: ModelDescription) -> ModelDescription:
@@ -61,20 +65,20 @@ class Balanced(Objective):
         return self.inner.counts(group) | {"routedTokens": sum(size.tokens for size in group)}
 
     def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
-        choices, logits = cast(RoutedOutputs, outputs).routing()
+        routed, rows = cast(RoutedOutputs, outputs), cast(MicroBatch, batch)
+        choices, logits = routed.routing()
         loss, sums = self.inner.loss(outputs, batch, factors)
-        # A row for each example, with a 1 at each of its tokens. Padding has none, and a shared token several.
-        paths = cast(MicroBatch, batch).example_places()
-        members = np.zeros((len(paths), len(choices[0])), np.float32)
+        paths = rows.example_places()  # padding is in none, and a shared token in several
+        members = np.zeros((len(paths), rows.tokens.numel()), np.float32)
         for row, path in zip(members, paths, strict=True):
             row[path] = 1
         owns = torch.from_numpy(members).to(loss.device, non_blocking=True)
-        chosen = torch.stack(
-            [owns @ owns.new_zeros(len(each), self.experts).scatter_(1, each, 1.0) for each in choices]
-        )
+        marks = (owns.new_zeros(len(each), self.experts).scatter_(1, each, 1.0) for each in choices)
+        chosen = routed.sum_by_example(owns, marks)
         balance = owns.new_zeros(())  # each example's loss, times its tokens
         if logits:
-            likely = owns @ torch.stack([each.float().softmax(dim=-1) for each in logits]).mean(dim=0)
+            mean = torch.stack([each.float().softmax(dim=-1) for each in logits]).mean(dim=0)
+            likely = routed.sum_by_example(owns, [mean])[0]
             balance = self.experts * ((chosen.mean(dim=0) * likely).sum(dim=1) / owns.sum(dim=1)).sum()
         return loss + self.weight * factors["routedTokens"] * balance, as_sums(sums, balance, chosen.sum(dim=1))
 

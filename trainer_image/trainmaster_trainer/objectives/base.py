@@ -11,7 +11,8 @@ from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
 
 Counts = dict[str, int]  # denominators, such as the step's number of target tokens
 Factors = dict[str, float]  # for each denominator, what to multiply a sum by
-PerTarget = Callable[[torch.Tensor, slice], torch.Tensor]  # from values of a slice of the targets to their loss
+LossAndSums = tuple[torch.Tensor, torch.Tensor]
+PerTarget = Callable[[torch.Tensor, slice], LossAndSums]  # from the values of a slice of the targets
 
 
 class ModelOutputs(Protocol):
@@ -23,10 +24,10 @@ class ModelOutputs(Protocol):
     def log_probs(self) -> torch.Tensor:
         """Of each target, example by example, at the objective's temperature."""
 
-    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
+    def sum_over_log_probs(self, loss_of: PerTarget) -> LossAndSums:
         """As below, with the log-probabilities."""
 
-    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
+    def sum_over_logits(self, loss_of: PerTarget) -> LossAndSums:
         """`loss_of` gets the logits of each slice of the targets, whose gradient is then taken at once."""
 
     def logits(self, rows: slice) -> torch.Tensor:
@@ -89,7 +90,7 @@ class Objective(ABC):
         """One group's share of the step's denominators."""
 
     @abstractmethod
-    def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> LossAndSums:
         """The micro-batch's share of the loss, and plain sums for `metrics`. It must not wait for the GPU."""
 
     @abstractmethod

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from trainmaster.api.grpo import Grpo
-from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, as_sums
+from trainmaster_trainer.objectives.base import Batch, Counts, Factors, LossAndSums, ModelOutputs, as_sums
 from trainmaster_trainer.objectives.next_token import NextToken
 
 # What an answer has for each of its tokens. The last two are log-probabilities.
@@ -28,9 +28,7 @@ class GrpoLoss(NextToken):
         self.temperature, self.needs_initial_weights = settings.temperature, settings.beta > 0
 
     def loss(self, outputs: ModelOutputs, batch: Batch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
-        sums = []
-
-        def loss_of(log_probs: torch.Tensor, rows: slice) -> torch.Tensor:
+        def loss_of(log_probs: torch.Tensor, rows: slice) -> LossAndSums:
             # Answers from the present weights have a ratio of 1, and without a reference there is no divergence.
             advantages, sampled, reference = (
                 batch.per_target[name][rows] if name in batch.per_target else log_probs.detach()
@@ -39,10 +37,10 @@ class GrpoLoss(NextToken):
             ratio, gap = (log_probs - sampled).exp(), reference - log_probs
             free, clipped = ratio * advantages, ratio.clamp(1 - self._clip, 1 + self._clip) * advantages
             policy, divergence = -torch.minimum(free, clipped).sum(), ((gap.exp() - gap - 1) * ratio).sum()
-            sums.append(as_sums(policy, divergence, (clipped < free).sum()))
-            return (policy + self._beta * divergence if self._beta else policy) * factors["targets"]
+            sums = as_sums(policy, divergence, (clipped < free).sum())
+            return (policy + self._beta * divergence if self._beta else policy) * factors["targets"], sums
 
-        return outputs.sum_over_log_probs(loss_of), torch.stack(sums).sum(dim=0)
+        return outputs.sum_over_log_probs(loss_of)
 
     def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
         policy, divergence, clipped = (total / counts["targets"] for total in sums)

@@ -16,6 +16,7 @@ from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.choice import check_installed, check_torch
+from trainmaster_trainer.engines.fsdp2.expert_parallel import can_split_experts
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.runtime.channel import LaunchOptions
 from trainmaster_trainer.runtime.world import World
@@ -47,6 +48,8 @@ def first_plan(
 ) -> tuple[Planner, Plan]:
     """`engine`: the one whose checkpoints exist. The planner that is returned keeps to the plan's."""
     training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
+    if not (spec.parallelism.expert or can_split_experts()):
+        spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"expert": 1})})
     teacher = reference.shape if reference and spec.resident_model else None
     planner = Planner(
         spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world), teacher=teacher

@@ -3,7 +3,7 @@
 from trainmaster_trainer.data.chats.tokenizer import answer_stops
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine, PolicyEngine
-from trainmaster_trainer.engines.fsdp2.probe import rope_depends_on_length
+from trainmaster_trainer.models.packing import rope_depends_on_length
 from trainmaster_trainer.rl.batches import RolloutBatches
 from trainmaster_trainer.rl.reward_model import RewardModel
 from trainmaster_trainer.rl.rewards import Rewards

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from trainmaster.api.base import Json
-from trainmaster_trainer.engines.fsdp2.probe import OF_A_MODEL, obstacle_to_packing, with_small_windows
+from trainmaster_trainer.engines.fsdp2.probe import OF_A_MODEL, with_small_windows
+from trainmaster_trainer.models.packing import obstacle_to_packing
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.sampling.base import Answer, GiveUp, Request
 from trainmaster_trainer.sampling.cache import CACHED_ATTENTION

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 from trainmaster_trainer.adapters.lora import nf4
-from trainmaster_trainer.models.experts import project, run_experts
+from trainmaster_trainer.models.expert_exchange import recomputed
+from trainmaster_trainer.models.experts import own_experts, own_weights, project, run_experts
 from trainmaster_trainer.models.grouped import grouped_product
 
 _RANK_ALIGNMENT = 8  # of torch's grouped product
@@ -19,9 +19,9 @@ def expert_factors(down: torch.Tensor, up: torch.Tensor, count: int) -> tuple[to
     return down.unflatten(0, (count, -1)).mT, up.unflatten(1, (-1, count)).permute(2, 1, 0)
 
 
-def _update(wrapper: Any, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def _update(wrapper: Any, experts: Any, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     down, up = (part["default"].weight.to(rows.dtype) for part in (wrapper.lora_A, wrapper.lora_B))
-    down, up = expert_factors(down, up, ends.shape[0])
+    down, up = (each[own_experts(experts)] for each in expert_factors(down, up, experts.num_experts))
     down, up = (F.pad(each, (0, 0, 0, -up.shape[1] % _RANK_ALIGNMENT)).contiguous() for each in (down.mT, up))
     return grouped_product(grouped_product(rows, down.mT, ends) * wrapper.scaling["default"], up, ends)
 
@@ -30,15 +30,15 @@ def _forward(experts: Any, wrappers: list[Any], *inputs: Any, **named: Any) -> t
     dtype, shapes = (inputs[0] if inputs else named["hidden_states"]).dtype, dict(experts.packed_shapes)
 
     def projection(name: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        weights = getattr(experts, name)
+        weights = own_weights(experts, name)
         if name in shapes:
-            weights = nf4.dequantize(weights, shapes[name], dtype, torch.compiler.is_compiling())
+            weights = nf4.dequantize(weights, (ends.shape[0], *shapes[name][1:]), dtype, torch.compiler.is_compiling())
         rows = rows.to(weights.dtype)
         output = project(experts, weights, rows, ends)
         for wrapper in wrappers:
             if wrapper.parameter_name == name:
                 # In 16 bits a small update would be rounded away, whether added to the weights or to their output.
-                output = output.float() + _update(wrapper, rows, ends)
+                output = output.float() + _update(wrapper, experts, rows, ends)
         return output
 
     return run_experts(experts, *inputs, **named, projection=projection)  # type: ignore[misc]
@@ -52,7 +52,9 @@ def _in_place_of(outermost: Any, *inputs: Any, **named: Any) -> torch.Tensor:
     if not experts.packed_shapes:
         return _forward(experts, wrappers, *inputs, **named)
     # Recomputed, so that the unpacked weights are not kept for the backward pass.
-    return checkpoint(lambda *given: _forward(experts, wrappers, *given, **named), *inputs, use_reentrant=False)
+    return recomputed(lambda *given: _forward(experts, wrappers, *given, **named), hasattr(experts, "expert_group"))(
+        *inputs
+    )
 
 
 def take_over(outermost: Any, experts: Any, packed_shapes: dict[str, tuple[int, ...]]) -> None:

@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trainmaster_trainer.engines.attention import Pack
+from trainmaster_trainer.engines.fsdp2.offloading import chunk_mlp, with_input_on_host
 from trainmaster_trainer.engines.fsdp2.routing import Routing
+from trainmaster_trainer.models.expert_exchange import recomputed
 
 # Each kind of block has one to train and one to validate. torch's own limit of 8 is too few for a hybrid model.
 _MOST_GRAPHS = 24
@@ -24,6 +26,7 @@ _KEPT_WHEN_SELECTIVE = [
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._flash_attention_forward.default,
     torch.ops.trainmaster.efficient_attention.default,
+    torch.ops.trainmaster.plan_route.default,
 ]
 
 
@@ -55,12 +58,12 @@ def _noting_if_eager(eager: set[object], forward: Any, *arguments: Any, **named:
     return forward(*arguments, **named)
 
 
-def _recomputed(forward: Any, mode: str) -> Any:
+def _recomputed(forward: Any, mode: str, exchanges: bool) -> Any:
     if mode == "selective":
         quantized = [torch.ops.trainmaster.nf4_product.default] if hasattr(torch.ops.trainmaster, "nf4_product") else []
         contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE + quantized)
         return partial(checkpoint, forward, use_reentrant=False, context_fn=contexts)
-    return partial(checkpoint, forward, use_reentrant=False) if mode == "full" else forward
+    return forward if mode == "none" else recomputed(forward, exchanges)
 
 
 class Blocks:
@@ -81,15 +84,19 @@ class Blocks:
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS + counters["stats"]["unique_graphs"]  # of earlier trials
         for block in blocks:
+            exchanges = any(hasattr(module, "expert_group") for module in block.modules())
+            if recomputation == "offloaded":
+                chunk_mlp(block)
             forward: Any = routing.returning(block.forward) if routing else block.forward
             if compiled:
                 forward = partial(_noting_if_eager, self._eager, forward)
-                forward = torch.compile(_recomputed(forward, recomputation))
+                forward = torch.compile(_recomputed(forward, recomputation, exchanges))
                 forward = (
                     partial(_hiding_gradients, block, partial(_for_any_length, forward, packed)) if dynamic else forward
                 )
             else:
-                forward = _recomputed(forward, recomputation)
+                forward = _recomputed(forward, recomputation, exchanges)
+            forward = partial(with_input_on_host, forward) if recomputation == "offloaded" else forward
             block.forward = routing.collecting(forward) if routing else forward
 
     def shortfall(self, on_gpu: bool) -> str | None:

@@ -15,7 +15,7 @@ from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.fsdp2.exporting import exported_tensors, stored_tensors
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
-from trainmaster_trainer.engines.fsdp2.optimizer import ShardedAdamW
+from trainmaster_trainer.engines.fsdp2.optimizers.sharded import ShardedOptimizer
 from trainmaster_trainer.engines.fsdp2.sharding import InitialCopy, whole
 from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
@@ -27,6 +27,15 @@ from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
 
 
+def _go_without_context(inputs: EngineInputs, problem: str) -> None:
+    if inputs.spec.parallelism.context:
+        raise Failure(Reason.INVALID_SPEC, f"spec.parallelism.context: {problem}. Leave it out.")
+    plan = inputs.plan
+    inputs.warn(f"The plan had a context size of {plan.context}, but {problem}. It may run out of memory.")
+    plan.micro_batch_size = inputs.spec.training.micro_batch_size or max(1, plan.micro_batch_size // plan.context)
+    plan.data_parallel, plan.context = plan.data_parallel * plan.context, 1
+
+
 class Fsdp2Engine(SteppingEngine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
@@ -36,10 +45,11 @@ class Fsdp2Engine(SteppingEngine):
             inputs.weights if inputs.weights and inputs.weights.carried else None,
         )
         self._model, self._root = self._sharded.module, self._sharded.root
-        self._has_dropout, self._keep_gathered = inputs.spec.kind.has_dropout, plan.keep_gathered
+        self._has_dropout = inputs.spec.kind.has_dropout
         self.trainable = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
         if inputs.spec.kind.trains:
-            self._optimizer = ShardedAdamW(self.trainable, inputs.spec.optimizer)
+            self._optimizer = ShardedOptimizer(self._model, inputs.spec.optimizer, plan)
+        self._plan = plan
         self._host_copy = HostCopy(world.on_gpu)
         self._dtype, self.version = inputs.dtype, 0
         self._initial = InitialCopy(self.trainable, inputs.dtype) if inputs.objective.needs_initial_weights else None
@@ -56,6 +66,8 @@ class Fsdp2Engine(SteppingEngine):
             inputs.plan.share_prefixes, inputs.plan.why_not_shared = False, why
             if inputs.spec.training.share_prefixes:
                 inputs.warn(f"spec.training.sharePrefixes has no effect: {why}.")
+        if why := self._sharded.why_not_split:
+            _go_without_context(inputs, f"this model's sequences cannot be split, because {why}")
         if obstacle and stated:
             raise Failure(
                 Reason.INVALID_SPEC, f"spec.training.packing: not for this model, because {obstacle}. Leave it out."
@@ -65,13 +77,13 @@ class Fsdp2Engine(SteppingEngine):
 
     def _announce_micro_batch(self, is_last: bool) -> None:
         """Puts off until the last micro-batch whatever communication there is memory to put off."""
-        if self._keep_gathered:
+        if self._plan.keep_gathered:
             self._root.set_reshard_after_backward(is_last)
             self._root.set_requires_gradient_sync(is_last)
         self._root.set_requires_all_reduce(is_last)
 
     def _forward(self, batch: MicroBatch, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss, and its share of the objective's sums. Each rank of a tensor group computes the same ones."""
+        """The loss, and its share of the objective's sums. Ranks that share a micro-batch have the same ones."""
         batch = batch.to(self._world.device)
         loss, sums = self._root(batch, lambda outputs: self.objective.loss(outputs, batch, factors))
         liveness.tick()
@@ -80,7 +92,7 @@ class Fsdp2Engine(SteppingEngine):
     def _accumulate(self, rank_batch: RankBatch, factors: Factors, seed: int) -> tuple[float, float, list[float]]:
         self._root.train(self._has_dropout)
         self._optimizer.clear_gradients()
-        torch.manual_seed(derive_seed(seed, self.batching.data_rank))
+        torch.manual_seed(derive_seed(seed, self._world.rank // self._plan.tensor))
         # FSDP averages gradients over ranks, and the objective is a sum over all of them.
         factors = {name: factor * self.batching.data_size for name, factor in factors.items()}
         totals = torch.zeros(2 + self.objective.width, dtype=torch.float64, device=self._world.device)
@@ -90,6 +102,8 @@ class Fsdp2Engine(SteppingEngine):
             loss.backward()
             totals[0] += loss.detach()
             totals[2:] += sums
+        # An expert's gradient is already a sum over its group, which FSDP's average has not counted.
+        self._optimizer.scale_gradients(1 / self._plan.expert, self._sharded.split_experts)
         totals[0] /= self._world.size
         totals[1] += self._optimizer.squared_gradient_norm()
         dist.all_reduce(totals)
@@ -156,6 +170,8 @@ class Fsdp2Engine(SteppingEngine):
             state |= {
                 part: {rename(name): value for name, value in state[part].items()} for part in ("model", "optimizer")
             }
+        if self._world.on_gpu:
+            torch.cuda.synchronize()  # an offloaded state may still be on its way to the host
         dcp.load(state, checkpoint_id=folder.url, process_group=self._world.control)
         self._scale.restore(state["loss_scale"].tolist())
         self.version += 1

@@ -1,5 +1,6 @@
 """A model that is only read: a teacher, or the reference of preference tuning."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,7 +18,12 @@ from trainmaster_trainer.runtime import liveness
 class ShardedFrozenModel:
     def __init__(self, inputs: EngineInputs) -> None:
         """It is sharded over the ranks of each copy, whatever else the plan does to the model that is trained."""
-        plain = {"tensor": 1, "data_parallel": inputs.world.size, "keep_gathered": False}
+        # Where its own sizes do not allow the same split, each rank runs all of it.
+        shape, is_reward = inputs.model.shape, inputs.spec.kind.classifies
+        context = math.gcd(inputs.plan.context, shape.heads) if shape and not is_reward else 1
+        expert = math.gcd(inputs.plan.expert, shape.experts or 1) if shape else 1
+        plain = {"tensor": 1, "context": context, "expert": expert, "data_parallel": inputs.world.size // context}
+        plain |= {"keep_gathered": False}
         # A teacher should be exact. A reference must round as the policy does, or its errors would count as rewards.
         is_exact = inputs.plan.precision == "fp8-mixed" and not inputs.spec.preference
         precision = "bf16-mixed" if is_exact else inputs.plan.precision

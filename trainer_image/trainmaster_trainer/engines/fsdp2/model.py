@@ -1,45 +1,39 @@
 """A Hugging Face model, sharded, loaded and compiled."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
 from trainmaster.planning.sharing import keys_per_token
 from trainmaster_trainer.data.batching import Batching
 from trainmaster_trainer.engines.base import EngineInputs
+from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.fsdp2.compiling import Blocks
+from trainmaster_trainer.engines.fsdp2.expert_parallel import split_experts
 from trainmaster_trainer.engines.fsdp2.loading import build_buffers, materialize
+from trainmaster_trainer.engines.fsdp2.meshes import Meshes
 from trainmaster_trainer.engines.fsdp2.outputs import Root
-from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths, obstacle_in_a_forest, rope_depends_on_length
+from trainmaster_trainer.engines.fsdp2.probe import choose_fast_paths, obstacle_in_a_forest, obstacle_to_splitting
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.fsdp2.sharding import shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
 from trainmaster_trainer.models.anatomy import expert_modules, find_blocks, is_inside, towers
-
-
-@functools.cache
-def _mesh(device: str, replicate: int, shard: int, tensor: int, _: object) -> DeviceMesh:
-    """Once for each process group, since its communicators hold GPU memory for good."""
-    return init_device_mesh(device, (replicate, shard, tensor), mesh_dim_names=("replicate", "shard", "tensor"))
+from trainmaster_trainer.models.packing import rope_depends_on_length
 
 
 class ShardedModel:
     def __init__(self, inputs: EngineInputs, frozen: bool = False) -> None:
         plan, world, self._inputs = inputs.plan, inputs.world, inputs
-        shards = plan.data_parallel // plan.replicate
-        mesh = _mesh(world.device.type, plan.replicate, shards, plan.tensor, dist.group.WORLD)
+        self._meshes = meshes = Meshes.of(plan, world.device.type)
         self.module = inputs.model.skeleton()
         build_buffers(self.module, world.device)
         if plan.tensor > 1:
-            split_tensors(self.module, mesh["tensor"])
+            split_tensors(self.module, meshes.tensor)
         self._probing: Callable[[], Any] = contextlib.nullcontext
         if plan.precision == "fp8-mixed":
             from trainmaster_trainer.engines.fsdp2 import float8  # torchao takes a while to import
@@ -51,15 +45,13 @@ class ShardedModel:
         for name, parameter in self.module.named_parameters():
             if is_frozen or is_inside(name, self.towers):  # what never changes needs no fp32 master
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
+        experts = expert_modules(self.module).values()
         if inputs.adapter:
             inputs.adapter.attach(self.module)
+        split = split_experts(experts, meshes.expert) if meshes.expert else set()
+        self.split_experts = [name for name, parameter in self.module.named_parameters() if parameter in split]
         self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel, inputs.model.classifies)
-        shard(
-            self.root,
-            mesh["replicate", "shard"] if plan.replicate > 1 else mesh["shard"],
-            inputs.dtype,
-            plan.keep_gathered,
-        )
+        shard(self.root, meshes, inputs.dtype, plan.keep_gathered, split)
         materialize(self.module, inputs.weights, inputs.adapter, world.device, inputs.frozen)
 
     def speed_up(self, want_packing: bool) -> str | None:
@@ -77,6 +69,7 @@ class ShardedModel:
                 )
             elif inputs.plan.share_prefixes:
                 self.why_not_shared = "the model cannot be packed"
+            self.why_not_split = self._split_context(obstacle)
         self.reshard()
         compiled, dynamic = inputs.compiled, inputs.shapes_vary
         recomputation = inputs.plan.activation_checkpointing
@@ -90,6 +83,14 @@ class ShardedModel:
         )
         return obstacle
 
+    def _split_context(self, obstacle_to_packing: str | None) -> str | None:
+        """Returns why sequences cannot be split as the plan has it."""
+        inputs, mesh = self._inputs, self._meshes.context
+        if mesh is None or obstacle_to_packing:
+            return obstacle_to_packing if mesh else None
+        group = ContextGroup(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+        return obstacle_to_splitting(self.root, group, inputs.world, inputs.dtype, inputs.model.sequence_length)
+
     def log_probs(self, batch: Any) -> torch.Tensor:
         found = self.root(batch, lambda outputs: outputs.log_probs())
         if self.root.routing:
@@ -98,7 +99,7 @@ class ShardedModel:
 
     def batching(self) -> Batching:
         plan, world, length = self._inputs.plan, self._inputs.world, self._inputs.model.sequence_length
-        rank, size = world.rank // plan.tensor, plan.micro_batch_size
+        rank, size = world.rank // (plan.tensor * plan.context), plan.micro_batch_size
         per_row = self._inputs.spec.kind.examples_per_row
         size *= per_row if self.is_packed else 1  # padded micro-batches count rows
         if self._inputs.shapes_vary and rope_depends_on_length(self._inputs.model.text_config, length):

@@ -1,7 +1,7 @@
 """Runs a Hugging Face model on a micro-batch, and gives what an objective reads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +11,11 @@ from trainmaster.planning.memory import DISTILLED_LOGITS
 from trainmaster_trainer.adapters.base import PROMPTS
 from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, VarlenKernel
+from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.models.families import family_of
-from trainmaster_trainer.objectives.base import PerTarget
+from trainmaster_trainer.objectives.base import LossAndSums, PerTarget
 
 T = TypeVar("T")
 
@@ -32,14 +33,18 @@ class Root(torch.nn.Module):
         self._plain_attention = model.config._attn_implementation
         self._sequence_length, self._kernel = sequence_length, kernel
         self.routing: Routing | None = None
+        self.context: ContextGroup | None = None
 
     def use_packed_attention(self, packed: bool) -> None:
         self.model.config._attn_implementation = PACKED_ATTENTION if packed else self._plain_attention
 
     def forward(self, batch: MicroBatch, read: Callable[["Outputs"], T]) -> T:
-        inputs = self._inputs(batch)
+        inputs = self._inputs(self.context.padded(batch) if self.context else batch)
         if self.use_own_head:
-            return read(Outputs(self, batch, self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)))
+            hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+            if self.context:
+                return read(SplitOutputs(self, batch, self.context.joined(hidden), self.context))
+            return read(Outputs(self, batch, hidden))
         output = self.model(**inputs, output_hidden_states=self.family.has_sentence_head)
         hidden = output.hidden_states[-1] if self.family.has_sentence_head else output[0]
         return read(
@@ -47,19 +52,39 @@ class Root(torch.nn.Module):
         )
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": batch.tokens}
+        own = self.context.own(batch.tokens.shape[1]) if self.context else slice(None)
+        inputs: dict[str, Any] = {"input_ids": batch.tokens[:, own]}
         if prompts := getattr(self.model, PROMPTS, None):
-            inputs = {"inputs_embeds": prompts(batch.tokens, self.model.get_input_embeddings())}
+            inputs = {"inputs_embeds": prompts(batch.tokens[:, own], self.model.get_input_embeddings())}
         inputs |= {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
         if batch.packed:
             pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
             pack = pack if batch.key_places is None else pack.as_forest(batch.key_lengths, batch.key_places)
-            inputs |= {"position_ids": batch.positions + self._first_position, "pack": pack}
+            inputs |= {
+                "position_ids": batch.positions[:, own] + self._first_position,
+                "pack": replace(pack, context=self.context),
+            }
         elif self.family.is_encoder and len(set(batch.lengths)) > 1:
             # Padding is on the right, so causal models need no mask for it. Its positions are 0.
             places = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
             inputs["attention_mask"] = places == batch.positions
         return inputs
+
+
+@dataclass
+class _NotingSums:
+    """The head adds up its chunks' losses. This keeps what the objective gives beside them."""
+
+    loss_of: PerTarget
+    found: list[torch.Tensor] = field(default_factory=list)
+
+    def __call__(self, values: torch.Tensor, rows: slice) -> torch.Tensor:
+        loss, sums = self.loss_of(values, rows)
+        self.found.append(sums)
+        return loss
+
+    def total(self) -> torch.Tensor:
+        return torch.stack(self.found).sum(dim=0)
 
 
 @dataclass
@@ -82,14 +107,16 @@ class Outputs:
     def log_probs(self) -> torch.Tensor:
         return self.root.token_log_probs(self._head_inputs(), self.batch.targets)
 
-    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
-        return self.root.token_log_probs.summed(self._head_inputs(), self.batch.targets, loss_of)
+    def sum_over_log_probs(self, loss_of: PerTarget) -> LossAndSums:
+        noting = _NotingSums(loss_of)
+        return self.root.token_log_probs.summed(self._head_inputs(), self.batch.targets, noting), noting.total()
 
-    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
+    def sum_over_logits(self, loss_of: PerTarget) -> LossAndSums:
         def chunk_loss(rows: slice, *tensors: torch.Tensor) -> torch.Tensor:
-            return loss_of(self.root.head.logits(*tensors), rows)
+            return noting(self.root.head.logits(*tensors), rows)
 
-        return sum_over_chunks(chunk_loss, DISTILLED_LOGITS, self._head_inputs())
+        noting = _NotingSums(loss_of)
+        return sum_over_chunks(chunk_loss, DISTILLED_LOGITS, self._head_inputs()), noting.total()
 
     def logits(self, rows: slice = slice(None)) -> torch.Tensor:
         hidden, weight, bias = self._head_inputs(rows)
@@ -103,10 +130,48 @@ class Outputs:
             each for each in found if each.is_floating_point()
         ]
 
+    def sum_by_example(self, members: torch.Tensor, per_token: Iterable[torch.Tensor]) -> torch.Tensor:
+        return torch.stack([members @ each for each in per_token])
+
     def pooled(self) -> torch.Tensor:
         family = self.root.family
         head = family.class_logits if self.root.classifies else family.sentence_order_logits
         return head(self.root.model, self.hidden[self.batch.label_places]).float()
+
+
+@dataclass
+class SplitOutputs(Outputs):
+    """Under context parallelism. Each rank runs the head on an equal share of the targets, wherever they lie."""
+
+    context: ContextGroup
+
+    def __post_init__(self) -> None:
+        self._rows, batch = self.context.own(len(self.batch.targets)), self.batch
+        own = replace(batch, targets=batch.targets[self._rows], target_places=batch.target_places[self._rows])
+        self._own = Outputs(self.root, own, self.hidden)
+
+    def _among_all(self, loss_of: PerTarget) -> PerTarget:
+        first, end = self._rows.start, self._rows.stop
+        return lambda values, rows: loss_of(values, slice(first + rows.start, min(end, first + rows.stop)))
+
+    def cross_entropy(self, factor: float) -> torch.Tensor:
+        return self.context.summed(self._own.cross_entropy(factor))
+
+    def log_probs(self) -> torch.Tensor:
+        others = self._rows.start, len(self.batch.targets) - self._rows.stop
+        return self.context.summed(F.pad(self._own.log_probs(), others))
+
+    def sum_over_log_probs(self, loss_of: PerTarget) -> LossAndSums:
+        loss, sums = self._own.sum_over_log_probs(self._among_all(loss_of))
+        return self.context.summed(loss), self.context.summed(sums)
+
+    def sum_over_logits(self, loss_of: PerTarget) -> LossAndSums:
+        loss, sums = self._own.sum_over_logits(self._among_all(loss_of))
+        return self.context.summed(loss), self.context.summed(sums)
+
+    def sum_by_example(self, members: torch.Tensor, per_token: Iterable[torch.Tensor]) -> torch.Tensor:
+        members = F.pad(members, (0, len(self.hidden) - members.shape[1]))[:, self.context.own(len(self.hidden))]
+        return self.context.summed(super().sum_by_example(members, per_token))
 
 
 @dataclass
@@ -122,10 +187,10 @@ class WholeLogits(Outputs):
         logits = self.at_targets / self.root.token_log_probs.temperature
         return -F.cross_entropy(logits, self.batch.targets, reduction="none")
 
-    def sum_over_log_probs(self, loss_of: PerTarget) -> torch.Tensor:
+    def sum_over_log_probs(self, loss_of: PerTarget) -> LossAndSums:
         return loss_of(self.log_probs(), slice(None))
 
-    def sum_over_logits(self, loss_of: PerTarget) -> torch.Tensor:
+    def sum_over_logits(self, loss_of: PerTarget) -> LossAndSums:
         return loss_of(self.at_targets, slice(None))
 
     def logits(self, rows: slice = slice(None)) -> torch.Tensor:

@@ -13,33 +13,13 @@ import torch
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.batches import collate, collate_forest
 from trainmaster_trainer.data.examples import IGNORED, Example
+from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.fsdp2.outputs import Outputs, Root
 from trainmaster_trainer.models.anatomy import text_modules
+from trainmaster_trainer.models.packing import obstacle_to_packing
 from trainmaster_trainer.runtime.world import World
 
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 OF_A_MODEL = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)  # and not of a GPU
-
-
-def rope_depends_on_length(config: Any, length: int) -> bool:
-    """LongRoPE chooses its frequencies by the longest example of a micro-batch."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0)
-
-
-def obstacle_to_packing(model: Any, length: int) -> str | None:
-    config = model.config.get_text_config()
-    if not (model._supports_attention_backend and model._supports_sdpa) or getattr(
-        config, "attn_logit_softcapping", None
-    ):
-        return "its attention cannot be replaced"
-    if others := set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS:
-        return f"it has layers of type {', '.join(sorted(others))}"
-    if any(isinstance(module, torch.nn.Conv1d) or hasattr(module, "A_log") for module in text_modules(model).values()):
-        return "it has recurrent layers"
-    return (
-        "its RoPE depends on the longest example of a micro-batch" if rope_depends_on_length(config, length) else None
-    )
 
 
 @contextlib.contextmanager
@@ -117,3 +97,20 @@ def obstacle_in_a_forest(root: Root, world: World, dtype: torch.dtype, length: i
     alone, shared = (root(batch.to(world.device), read) for batch in (collate(groups, True), collate_forest(groups)))
     is_close = bool((shared - alone).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * alone.norm())
     return "a branch of a tree would get other logits" if world.any(not is_close)[0] else None
+
+
+@torch.no_grad()
+def obstacle_to_splitting(
+    root: Root, context: ContextGroup, world: World, dtype: torch.dtype, length: int
+) -> str | None:
+    """For a model that can be packed. Leaves it split over the context group, if its logits stay the same."""
+    if not root.use_own_head:
+        return "it does more to its logits than our head does"
+    tokens = np.random.default_rng(2).integers(root.model.config.get_text_config().vocab_size, size=min(length, 9))
+    batch = collate([(Example(tokens, tokens, label=0, label_place=len(tokens) - 1),)], True).to(world.device)
+    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
+    whole, root.context = root(batch, read), context
+    is_close = bool((root(batch, read) - whole).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * whole.norm())
+    if world.any(not is_close)[0]:
+        root.context = None
+    return None if root.context else "it mixes tokens outside its attention"

@@ -9,7 +9,7 @@ import torch
 Forward = Callable[..., Any]
 
 
-def _forward_of(module: torch.nn.Module) -> Forward:
+def forward_of(module: torch.nn.Module) -> Forward:
     """Not as a bound method, for which the compiler would build a graph in each layer."""
     return vars(module).get("forward") or partial(type(module).forward, module)
 
@@ -43,12 +43,12 @@ class Routing:
         self._seen: list[torch.Tensor] = []
         self.found: list[torch.Tensor] = []  # in this micro-batch
         for module in map(model.get_submodule, experts):
-            module.forward = partial(_noting_choices, self._seen, _forward_of(module))
+            module.forward = partial(_noting_choices, self._seen, forward_of(module))
         if with_logits and (recorder := (model.get_decoder()._can_record_outputs or {}).get("router_logits")):
             kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
             for name, module in model.named_modules():
                 if isinstance(module, kind) and (getattr(recorder, "layer_name", None) or "") in name:
-                    module.forward = partial(_noting_logits, self._seen, index, _forward_of(module))
+                    module.forward = partial(_noting_logits, self._seen, index, forward_of(module))
 
     def returning(self, forward: Forward) -> Forward:
         """Wraps a block before it is compiled or recomputed, and adds its routing to its result."""

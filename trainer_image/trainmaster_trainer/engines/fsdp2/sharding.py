@@ -1,29 +1,39 @@
 """Shards a model from outside. Parameter names stay as they are."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainmaster_trainer.adapters.base import PROMPTS
+from trainmaster_trainer.engines.fsdp2.expert_parallel import placing_experts
+from trainmaster_trainer.engines.fsdp2.meshes import Meshes
 from trainmaster_trainer.engines.fsdp2.outputs import Root
 from trainmaster_trainer.models.anatomy import find_blocks, towers
 
 
-def shard(root: Root, mesh: DeviceMesh, dtype: torch.dtype, keep_gathered: bool) -> None:
+def shard(
+    root: Root, meshes: Meshes, dtype: torch.dtype, keep_gathered: bool, experts: set[torch.nn.Parameter]
+) -> None:
+    """`experts`: the parameters that expert parallelism has split."""
     # Inputs keep their format: RoPE's tables lose too much in a short one.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    mesh, of_experts, blocks = meshes.weights, meshes.expert_weights, find_blocks(root.model)
     # With one shard FSDP would still copy each weight to use it, and each gradient to reduce it.
     is_plain = dist.get_world_size() == 1 and dtype == torch.float32
     in_place = {value for value in root.parameters() if mesh.shape[-1] == 1 and (is_plain or not value.requires_grad)}
+    in_place |= {value for value in experts if of_experts and of_experts.shape[-1] == 1 and not value.requires_grad}
     wrap = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=in_place)
-    for block in find_blocks(root.model):
-        wrap(block, reshard_after_forward=not keep_gathered)
+    placing = placing_experts(experts, of_experts) if of_experts else None
+    units = [wrap(block, reshard_after_forward=not keep_gathered, shard_placement_fn=placing) for block in blocks]
+    for unit, following in itertools.pairwise(units) if experts else ():
+        # FSDP counts on the host running ahead to gather early, and here the host waits in each block.
+        unit.set_modules_to_forward_prefetch([following])
     # Towers are groups by themselves, so that no micro-batch gathers them.
     for tower in (root.model.get_submodule(name) for name in towers(root.model) if name != PROMPTS):
         if not isinstance(tower, torch.nn.ModuleList | torch.nn.ModuleDict):

@@ -29,8 +29,11 @@ def _pin(block: mmap.mmap, device: torch.device, owner: object) -> None:
     weakref.finalize(owner, unpin, block).atexit = False
 
 
-def _buffers_for(state: dict[str, Any]) -> tuple[dict[str, Any], mmap.mmap]:
-    """Cut from one block of the exact size. torch's pinned allocator would round each up to a power of two."""
+def zeros_on_host(state: dict[str, Any], device: torch.device, owner: object) -> dict[str, Any]:
+    """Like the tensors of `state`, and pinned for a GPU while the owner lives.
+
+    They are cut from one block of the exact size. torch's pinned allocator would round each up to a power of two.
+    """
     tensors, structure = tree_flatten(state)
     starts = [0, *itertools.accumulate(_ALIGNMENT * (_local(each).nbytes // _ALIGNMENT + 1) for each in tensors)]
     block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
@@ -38,11 +41,17 @@ def _buffers_for(state: dict[str, Any]) -> tuple[dict[str, Any], mmap.mmap]:
     def buffer_for(tensor: torch.Tensor, start: int) -> torch.Tensor:
         own = _local(tensor)
         # A storage of its own, or the writer would copy it once more.
-        buffer = torch.frombuffer(block, dtype=own.dtype, count=own.numel(), offset=start) if own.numel() else own.cpu()
+        buffer = (
+            torch.frombuffer(block, dtype=own.dtype, count=own.numel(), offset=start)
+            if own.numel()
+            else torch.empty(0, dtype=own.dtype)
+        )
         buffer = buffer.view(own.shape)
         return DTensor(buffer, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else buffer
 
-    return tree_unflatten(map(buffer_for, tensors, starts), structure), block
+    if device.type == "cuda":
+        _pin(block, device, owner)
+    return tree_unflatten(map(buffer_for, tensors, starts), structure)
 
 
 class HostCopy:
@@ -55,9 +64,7 @@ class HostCopy:
     @torch.no_grad()
     def of(self, state: dict[str, Any]) -> dict[str, Any]:
         if not self._buffers:
-            self._buffers, block = _buffers_for(state)
-            if self._stream:
-                _pin(block, self._stream.device, self)
+            self._buffers = zeros_on_host(state, self._stream.device if self._stream else torch.device("cpu"), self)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             for buffer, tensor in zip(tree_leaves(self._buffers), tree_leaves(state), strict=True):
                 _local(buffer).copy_(_local(tensor), non_blocking=True)
