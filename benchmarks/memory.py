@@ -28,9 +28,10 @@ class Case:
     precision: str = "bf16-mixed"
     compiled: bool = True
     shared: bool = False
+    optimizer: Json = field(default_factory=dict)
 
     def planner(self) -> Planner:
-        layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1} | self.parallelism
+        layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1} | self.parallelism
         layout = ({"keepGathered": False} if layout["engine"] == "fsdp2" else {}) | layout
         tasks = {"pretrain": {"task": "pretrain"}, "sft": {}, "lora": {"lora": {}}, "prompts": prompt_learning()}
         tasks["qlora"] = {"lora": {"rank": 8, "quantize": "nf4"}}
@@ -41,6 +42,7 @@ class Case:
             else {"source": None, "preset": self.preset},
             "resources": {"nodes": max(1, self.ranks // 8), "gpu": {"perNode": min(8, self.ranks)}},
             "parallelism": layout,
+            "optimizer": self.optimizer,
             "training": {
                 "sequenceLength": self.length,
                 "microBatchSize": self.micro,
@@ -48,7 +50,8 @@ class Case:
                 * self.micro_batches
                 * self.ranks
                 // layout["tensor"]
-                // layout["pipeline"],
+                // layout["pipeline"]
+                // layout["context"],
                 "activationCheckpointing": self.recomputation,
                 "precision": self.precision,
                 "compile": self.compiled,
@@ -100,6 +103,14 @@ CASES = [
     Case("openai/gpt-oss-20b", "lora", 1, 2048, micro_batches=1, recomputation="full"),
     Case("openai/gpt-oss-20b", "sft", 8, 2048, micro_batches=1),
     Case("Qwen/Qwen3-30B-A3B", "lora on experts", 1, 2048, micro_batches=1),
+    Case("Qwen/Qwen3-30B-A3B", "sft", 8, 4096, micro=2, recomputation="selective", parallelism={"expert": 8}),
+    Case("openai/gpt-oss-120b", "lora", 8, 2048, micro=2, recomputation="full", parallelism={"expert": 8}),
+    Case("mistralai/Mixtral-8x7B-v0.1", "sft", 32, 4096, parallelism={"expert": 4}),
+    Case("meta-llama/Llama-3.1-8B", "sft", 8, 131072, recomputation="full", parallelism={"context": 4}),
+    Case("meta-llama/Llama-3.1-8B", "lora", 1, 131072, micro_batches=1, recomputation="offloaded"),
+    Case("llama3-8b", "sft", 1, 4096, recomputation="full", optimizer={"offload": True}),
+    Case("llama3-8b", "sft", 2, 4096, recomputation="full", optimizer={"name": "muon"}),
+    Case("llama3-8b", "sft", 2, 4096, recomputation="full", optimizer={"name": "adamw8bit"}),
 ]
 
 
@@ -121,7 +132,8 @@ def compare(case: Case, peaks: one_rank.Peaks) -> Json:
     row = {
         "Model": case.preset,
         "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}"
-        + ", shared prefixes" * case.shared,
+        + ", shared prefixes" * case.shared
+        + "".join(f", {key if value is True else value}" for key, value in case.optimizer.items()),
         "Layout": f"{plan.engine} on {case.ranks}{layout}",
         "Micro-batches": f"{case.micro_batches} of {case.micro} x {case.length}",
         "Recomputed": case.recomputation,
@@ -130,7 +142,7 @@ def compare(case: Case, peaks: one_rank.Peaks) -> Json:
         "Reserved": f"{peaks.reserved / 2**30:.2f} GiB",
         "Its estimate": f"{(plan.reserved_bytes - plan.memory_bytes.context) / peaks.reserved - 1:+.1%}",
     }
-    typer.echo(row, err=True)
+    typer.echo(f"{row} {peaks}", err=True)
     return row
 
 

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch._dynamo import trace_rules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tests.null_gpu.observation import device_count
+from tests.null_gpu.routing import route_evenly
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.planning.known_models import KNOWN_MODELS
@@ -35,6 +37,8 @@ _STEPS = 3
 class Peaks:
     allocated: int
     reserved: int
+    syncs: float  # in a micro-batch of the last step, besides the step's own one
+    graph_breaks: int
 
 
 def _described(spec: Spec) -> ModelDescription:
@@ -64,6 +68,7 @@ def _engine(spec: Spec, plan: Plan, rank: int) -> Any:
     with (
         mock.patch.object(fsdp2, "choose_fast_paths", trust_the_fast_paths),  # the probe needs peers
         mock.patch.object(fsdp2, "obstacle_in_a_forest", lambda *_: None),
+        mock.patch.object(fsdp2, "obstacle_to_splitting", lambda root, group, *_: setattr(root, "context", group)),
         mock.patch.object(dist, "new_group", lambda ranks=None, **_: new_group(ranks)),  # and so would gloo
         mock.patch("torch.empty_like", torch.zeros_like),
     ):
@@ -105,9 +110,13 @@ def _draws(spec: Spec, step: int) -> list[SampleRef]:
 def peaks(spec: Spec, plan: Plan, rank: int) -> Peaks:
     """By torch's allocator, from the building of the model through the first steps."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=spec.resources.ranks)
+    route_evenly()  # there are no peers to ask
     with mock.patch.object(torch.cuda, "device_count", lambda: 1):
         torch.cuda.set_device(0)
         engine = _engine(spec, plan, rank)
     for step in range(1, _STEPS + 1):
-        engine.step(engine.batching.rank_batch(_draws(spec, step)), 1e-4, 0)
-    return Peaks(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+        batch, syncs = engine.batching.rank_batch(_draws(spec, step)), device_count("syncs")
+        engine.step(batch, 1e-4, 0)
+    syncs = (device_count("syncs") - syncs - 1) / len(batch.micro_batches)
+    breaks = len(torch._dynamo.utils.counters["graph_break"])
+    return Peaks(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), syncs, breaks)

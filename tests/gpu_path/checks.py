@@ -1,13 +1,13 @@
 from tests.null_gpu.observation import growth_in_steps
 
 
-def assert_steady(ranks, plan, layers):
-    """Compiled whole, and after the first validation nothing compiled and one wait for the GPU in each step."""
+def assert_steady(ranks, plan, layers, syncs=1):
+    """Compiled whole, and after the first validation nothing compiled and as few waits for the GPU in each step."""
     for lines in ranks:
         settled = next(line for line in lines if line["event"] == "validation")
         assert lines[-1]["graph_breaks"] == []
         assert (lines[-1]["graphs"], lines[-1]["cudnn_plans"]) == (settled["graphs"], settled["cudnn_plans"])
-        assert set(growth_in_steps(lines[lines.index(settled) :], "syncs")) == {1}
+        assert set(growth_in_steps(lines[lines.index(settled) :], "syncs")) == {syncs}
         if plan.compiled and plan.engine == "fsdp2":
             assert min(growth_in_steps(lines, "graph_runs")) >= layers
             assert lines[0]["most_variants"] < layers, "the blocks share their graphs"

@@ -7,6 +7,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from tests.null_gpu.cards import is_active
+from tests.null_gpu.routing import route_evenly
 from tests.support.jobs import read_rows
 
 
@@ -18,6 +20,8 @@ def observe(folder, backend="inductor"):
     from trainmaster_trainer.output.saving import Saver
     from trainmaster_trainer.training.trainer import Trainer
 
+    if is_active():
+        route_evenly()
     os.environ["NULL_LOG"] = f"{folder}/nccl"
     if backend != "inductor":
         torch.compiler.set_stance(force_backend=backend)

@@ -48,6 +48,7 @@ def on_cpu(train, tmp_path):
         def run(spec):
             ranks, spec = spec["resources"]["gpu"]["perNode"], merged(spec, {"resources": None} | (fault or {}))
             spec["training"] = {"precision": "bf16-mixed"} | spec["training"] | {"compile": False}
+            spec["optimizer"].pop("offload", None)  # which a job without a GPU warns of
             spec["data"].setdefault("train", None)
             spec["model"].setdefault("source", None)
             train(ranks=ranks, base={}, **spec)

@@ -103,11 +103,12 @@ def test_suggest_lists_the_fewest_gpus_that_fit(plan):
 
 def test_stepping_down_goes_from_the_micro_batch_to_recomputation_and_leaves_what_is_stated():
     spec = job(**on("llama3.2-1b", 1, "h200")).spec
-    plans = [Planner.of(spec).verdict(steps).plan for steps in range(9)]
+    plans = [Planner.of(spec).verdict(steps).plan for steps in range(11)]
     sizes = [plan.micro_batch_size for plan in plans]
     assert sizes == sorted(sizes, reverse=True)
     assert all(plan.activation_checkpointing == "none" for plan in plans if plan.micro_batch_size > 1)
-    assert (sizes[0] > 1, sizes[-1], plans[-1].activation_checkpointing) == (True, 1, "full")
+    assert (sizes[0] > 1, sizes[-1], plans[-1].activation_checkpointing) == (True, 1, "offloaded")
+    assert (plans[-1].offload_optimizer, any(each.offload_optimizer for each in plans[:6])) == (True, False)
     assert (can_step_down(spec, plans[0]), can_step_down(spec, plans[-1])) == (True, False)
     stated = job(**on("llama3.2-1b", 1, "h200", training={"microBatchSize": 2})).spec
     assert Planner.of(stated).verdict(9).plan.micro_batch_size == 2

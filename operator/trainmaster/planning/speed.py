@@ -15,6 +15,7 @@ _MEMORY_BYTES_PER_FLOP = 0.003
 _SECONDS_PER_HOP = 5e-6
 _SECONDS_PER_SYNC = 3e-4  # the GPU idles until the host has launched its next kernels
 _HOST_LINK = 20e9  # bytes a second between a GPU and pinned memory
+_HALF_SPEED_ROWS = 600  # of an expert, at which its products reach half their speed
 _UNEVEN_EXPERTS = 1.15  # ranks wait for the one whose experts got the most tokens
 
 
@@ -31,6 +32,16 @@ def _exchange_seconds(work: Workload, choice: Choice, card: Card, tokens: float)
     seconds = all_to_all((shape.query_width + shape.key_width) / layout.tensor, layout.context)
     seconds += all_to_all(work.routed_width, layout.expert) + _SECONDS_PER_SYNC * (layout.expert > 1)
     return seconds + 2 * tokens * shape.hidden * work.number_bytes / _HOST_LINK * (choice.recomputation == "offloaded")
+
+
+def _slowed_by_experts(work: Workload, choice: Choice, tokens: float) -> float:
+    """An expert with few rows waits for its weights. Under expert parallelism it has the rows of the whole group."""
+    shape, group = work.shape, choice.layout.expert
+    if not (active := shape.active_matrices - (shape.block_matrices - work.block_experts)) or not work.block_experts:
+        return 1
+    rows = tokens * group * active / work.block_experts
+    slowed = (1 + _HALF_SPEED_ROWS / rows) * (_UNEVEN_EXPERTS if group > 1 else 1)
+    return 1 + (slowed - 1) * active / shape.active_matrices
 
 
 def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
@@ -61,11 +72,9 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     if layout.engine == "fsdp2":  # every tensor rank computes the whole head
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
     busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])
+    busy *= _slowed_by_experts(work, choice, tokens)
     busy += micro_batches * transfer(8 * blocks * tokens * shape.hidden * size, layout.tensor, 1, 8 * blocks)
     busy += micro_batches * blocks * _exchange_seconds(work, choice, card, tokens)
-    if layout.expert > 1:
-        in_experts = shape.active_matrices - (shape.block_matrices - work.block_experts)
-        busy *= 1 + (_UNEVEN_EXPERTS - 1) * in_experts / shape.active_matrices
     busy *= 1 + (layout.pipeline - 1) / (micro_batches * layout.virtual_pipeline)
 
     whole, trained = (

@@ -99,6 +99,10 @@ EXPORT ncclResult_t ncclBroadcast(const void*, void*, size_t count, ncclDataType
                                   cudaStream_t) {
   return record("broadcast", group, count, type, root);
 }
+EXPORT ncclResult_t ncclAlltoAll(const void*, void*, size_t count, ncclDataType_t type, ncclComm_t group,
+                                 cudaStream_t) {
+  return record("alltoall", group, count, type);
+}
 EXPORT ncclResult_t ncclSend(const void*, size_t count, ncclDataType_t type, int peer, ncclComm_t group, cudaStream_t) {
   return record("send", group, count, type, peer);
 }
@@ -113,3 +117,4 @@ WITH_SETTINGS(ncclReduce)
 WITH_SETTINGS(ncclAllGather)
 WITH_SETTINGS(ncclReduceScatter)
 WITH_SETTINGS(ncclBroadcast)
+WITH_SETTINGS(ncclAlltoAll)

@@ -4,6 +4,7 @@ How many rows arrive is known only once the ranks have told each other. That is 
 a block still compiles whole, and waits for the GPU once: a recomputed block uses the same route again.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 # Or the compiler would end its graph at the route.
 torch._dynamo.config.capture_dynamic_output_shape_ops = True
@@ -96,10 +97,13 @@ exchange_rows.register_autograd(_backward, setup_context=_save)
 exchange_rows.register_fake(lambda rows, taken, placed, *_, **__: rows.new_empty(placed.shape[0], rows.shape[1]))
 
 _keeping_the_route = partial(create_selective_checkpoint_contexts, [torch.ops.trainmaster.plan_route.default])
+# Newer releases of torch must be told that the route stays where it is when activations are offloaded.
+_NOT_OFFLOADED: dict[str, Any] = dict.fromkeys(
+    {"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), False
+)
 
 
 def recomputed(forward: Callable[..., Any], exchanges: bool) -> Callable[..., Any]:
     """Keeps nothing for the backward pass but its inputs and, if it `exchanges` tokens, their route."""
-    return partial(
-        checkpoint, forward, use_reentrant=False, context_fn=_keeping_the_route if exchanges else noop_context_fn
-    )
+    options = _NOT_OFFLOADED | {"context_fn": _keeping_the_route} if exchanges else {}
+    return partial(checkpoint, forward, use_reentrant=False, **options)

@@ -89,12 +89,14 @@ def backward(model: Any, spec: Json, rows: list[Row]) -> float:
 def train(model: Any, spec: Json, rows: list[Row]) -> float:
     """Returns the first step's loss."""
     settings, losses = spec["optimizer"], []
-    optimizer = torch.optim.AdamW(
-        model.parameters(), settings["learningRate"], settings["betas"], settings["epsilon"], weight_decay=0
-    )
+    matrices = [each for each in model.model.layers.parameters() if each.ndim == 2 and settings.get("name") == "muon"]
+    others, rate = [each for each in model.parameters() if each not in set(matrices)], settings["learningRate"]
+    optimizers: list[Any] = [torch.optim.AdamW(others, rate, settings["betas"], settings["epsilon"], weight_decay=0)]
+    optimizers += [torch.optim.Muon(matrices, rate, 0, adjust_lr_fn="match_rms_adamw")] if matrices else []
     for _ in range(spec["training"]["maxSteps"]):
         losses.append(backward(model, spec, rows))
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
     return losses[0]
 
 

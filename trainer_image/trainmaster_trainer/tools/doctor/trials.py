@@ -77,6 +77,7 @@ def trials(gpus: int, has_fp8: bool) -> Iterator[Trial]:
     yield from _kinds_of_job(alone)
     yield from _kinds_of_model()
     yield Trial("tensor parallelism", "Set parallelism.tensor to 1.", _on(2, tensor=2), obstacle=alone)
+    yield from _for_large_models(alone)
     yield Trial("FP8", "Leave training.precision out.", {"training": {"precision": "fp8-mixed"}}, obstacle=no_fp8)
     yield from _megatron(no_fp8, alone)
     advice = "Check with nvidia-smi that nothing else uses the card, and that it is not throttled."
@@ -121,6 +122,21 @@ def _kinds_of_model() -> Iterator[Trial]:
     yield long_sequence(_LONG)
     yield Trial("heads of 512", _UNCOMPILED, inputs=Inputs(inputs.gemma4))
     yield Trial("heads of 192/128", _UNCOMPILED, inputs=Inputs(inputs.deepseek))
+
+
+def _for_large_models(alone: str | None) -> Iterator[Trial]:
+    spread = _on(2, expert=2) | {"training": {"activationCheckpointing": "full"}}
+    yield Trial("expert parallelism", "Set parallelism.expert to 1.", spread, Inputs(inputs.experts), obstacle=alone)
+    yield Trial("context parallelism", "Set parallelism.context to 1.", _on(2, context=2, tensor=1), obstacle=alone)
+    offloaded = {
+        "training": {"activationCheckpointing": "offloaded", "microBatchSize": 8 * inputs.ROWS, "sharePrefixes": False}
+    }
+    yield Trial("offloaded activations", "Set training.activationCheckpointing to full.", offloaded, Inputs(copies=8))
+    steps = partial(Trial, compare=comparisons.overlapping_save)
+    yield steps("offloaded optimizer", "Set optimizer.offload to false.", _eager() | {"optimizer": {"offload": True}})
+    yield steps("8-bit AdamW", "Leave optimizer.name out.", {"optimizer": {"name": "adamw8bit"}})
+    muon = {"optimizer": {"name": "muon", "learningRate": 1e-4}}
+    yield steps("Muon", "Leave optimizer.name out.", _eager() | muon)
 
 
 def _megatron(no_fp8: str | None, alone: str | None) -> Iterator[Trial]:
