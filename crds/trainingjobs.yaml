@@ -894,6 +894,11 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
+                  minNodes:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: 'Go on with as few as this many pods while the others find no node, with the same batches. Default: nodes.'
                   gpu:
                     properties:
                       type:
@@ -956,6 +961,10 @@ spec:
                       pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
                       x-kubernetes-int-or-string: true
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .minNodes
+                  message: it cannot be more than nodes
+                  rule: '!has(self.minNodes) || self.minNodes <= (has(self.nodes) ? self.nodes : 1)'
                 description: Nodes, GPUs, CPU and memory.
               parallelism:
                 properties:
@@ -1761,6 +1770,13 @@ spec:
                     additionalProperties:
                       maxLength: 64
                       type: string
+                  nodeCounts:
+                    items:
+                      minimum: 0
+                      type: integer
+                    maxItems: 256
+                    type: array
+                    description: The numbers of nodes, from resources.minNodes up, on which it can run.
                   checked:
                     type: boolean
                     description: Whether its memory could be estimated, and so its fit checked.
@@ -2278,6 +2294,30 @@ spec:
                       format: date-time
                       type: string
                       description: Since when only some of its pods have had a node.
+                    nodeCounts:
+                      items:
+                        type: integer
+                      type: array
+                      description: Under resources.minNodes, the sizes that the job may have.
+                    nextNodes:
+                      type: integer
+                      description: The size of the next attempt, if it ended for another one.
+                    spares:
+                      description: Its search for the nodes that it lacks.
+                      properties:
+                        askedAt:
+                          format: date-time
+                          type: string
+                          description: Since when spare pods exist.
+                        startedAt:
+                          format: date-time
+                          type: string
+                          description: When the first of them started.
+                        releasedAt:
+                          format: date-time
+                          type: string
+                          description: When they were last given up, as too few to be of use.
+                      type: object
                     startedAt:
                       format: date-time
                       type: string
@@ -2396,6 +2436,30 @@ spec:
                     format: date-time
                     type: string
                     description: Since when only some of its pods have had a node.
+                  nodeCounts:
+                    items:
+                      type: integer
+                    type: array
+                    description: Under resources.minNodes, the sizes that the job may have.
+                  nextNodes:
+                    type: integer
+                    description: The size of the next attempt, if it ended for another one.
+                  spares:
+                    description: Its search for the nodes that it lacks.
+                    properties:
+                      askedAt:
+                        format: date-time
+                        type: string
+                        description: Since when spare pods exist.
+                      startedAt:
+                        format: date-time
+                        type: string
+                        description: When the first of them started.
+                      releasedAt:
+                        format: date-time
+                        type: string
+                        description: When they were last given up, as too few to be of use.
+                    type: object
                   startedAt:
                     format: date-time
                     type: string
@@ -2569,6 +2633,13 @@ spec:
                         additionalProperties:
                           maxLength: 64
                           type: string
+                      nodeCounts:
+                        items:
+                          minimum: 0
+                          type: integer
+                        maxItems: 256
+                        type: array
+                        description: The numbers of nodes, from resources.minNodes up, on which it can run.
                       checked:
                         type: boolean
                         description: Whether its memory could be estimated, and so its fit checked.

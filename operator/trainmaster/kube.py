@@ -136,6 +136,15 @@ class Kube:
             (404, 409), "PUT", resource.path(body["metadata"]["namespace"], body["metadata"]["name"]), body
         )
 
+    def annotate(self, resource: Resource, namespace: str, name: str, uid: str, annotations: dict[str, str]) -> None:
+        """Does nothing if the object has gone, or been replaced."""
+        patch = {"metadata": {"uid": uid, "annotations": annotations}}
+        try:
+            self._call("PATCH", resource.path(namespace, name), patch, {"Content-Type": "application/merge-patch+json"})
+        except ApiError as error:
+            if error.status not in (404, 409, 422):
+                raise
+
     def create(self, resource: Resource, body: Json, dry_run: bool = False) -> Json | None:
         """None if it exists already. A misspelt field is refused, where the default is to drop it."""
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})

@@ -59,6 +59,11 @@ class Simulation:
         if act and (attempt := decision.create) and not self.refusal and not observed.child_of(attempt):
             self.children.append(Child(attempt.name, next(self._uids), attempt.key, attempt.launcher))
             self._make_pods(attempt)
+        if act and decision.create_spares:
+            live = self.status.last_attempt
+            self.children.insert(0, Child("spares", next(self._uids), live.spare_key, "job"))
+            missing = range(live.node_counts[-1] - live.nodes)
+            self.pods += [Pod(f"spare-{rank}", next(self._uids), live.spare_key, rank) for rank in missing]
         return decision
 
     def _make_pods(self, attempt):

@@ -5,7 +5,8 @@
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [list, watch, create, delete]}
   - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # It patches an annotation, which tells a job's pods how many of them Kueue has admitted.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}

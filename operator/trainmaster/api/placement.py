@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PrivateAttr
 
-from trainmaster.api.base import Json, Section, at_most_one
+from trainmaster.api.base import Json, Rule, Section, at_most_one
 from trainmaster.api.units import Duration, Quantity
 
 GpuType = Literal[
@@ -46,6 +46,13 @@ class Gpu(Section):
 
 class Resources(Section):
     nodes: int = Field(1, ge=1, le=4096, description="Number of pods.")
+    min_nodes: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="Go on with as few as this many pods while the others find no node, with the same batches. "
+        "Default: nodes.",
+    )
     gpu: Gpu | None = Field(None, description="Left out, the job trains on CPU with one rank per node.")
     cpu: Quantity | None = Field(
         None, description="CPU request of each pod. Default: a core per rank; a quarter for a CPU job of unknown size."
@@ -56,6 +63,15 @@ class Resources(Section):
         "the namespace asks for one.",
     )
     extra: dict[str, Quantity] = Field({}, description="Other resources of each pod, such as rdma/ib.")
+
+    rules = (
+        Rule(
+            "minNodes",
+            "it cannot be more than nodes",
+            "!has(self.minNodes) || self.minNodes <= (has(self.nodes) ? self.nodes : 1)",
+            lambda resources: (resources.min_nodes or 1) <= resources.nodes,
+        ),
+    )
 
     _sets_aside: bool = PrivateAttr(False)
     _set_aside: int | None = PrivateAttr(None)

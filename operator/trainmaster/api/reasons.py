@@ -56,6 +56,7 @@ class Reason(StrEnum):
     SPEC_CHANGED = "SpecChanged", Retry.FREE
     REQUEUED = "Requeued", Retry.FREE
     PARTIAL_START = "PartialStart", Retry.FREE
+    RESIZED = "Resized", Retry.FREE
     EVICTED = "Evicted", Retry.COUNTED
     PREEMPTED = "Preempted", Retry.FREE
 

@@ -7,6 +7,8 @@ from pydantic import AwareDatetime, Field, ValidationError, field_validator
 from trainmaster.api.base import Json, Record
 from trainmaster.api.reasons import Reason, Retry
 
+MOST_NODE_COUNTS = 256
+NODES_FILE_VARIABLE = "TRAINMASTER_NODES_FILE"  # set if a queue may admit fewer pods; the file then says how many
 ASSIGNMENT_VARIABLE = "TRAINMASTER_ASSIGNMENT"
 MODEL_CACHE_VARIABLE = "TRAINMASTER_MODEL_CACHE"
 CORES_VARIABLE = "TRAINMASTER_CORES"  # the most that a pod is to keep busy
@@ -91,6 +93,9 @@ class Plan(Record):
     rollouts: RolloutPlan | None = Field(None, description="How the answers of task: grpo are written.")
     variables: Annotated[dict[Word, Word], Field(max_length=8)] | None = Field(
         None, description="Environment variables that this layout needs. The job's own env overrides them."
+    )
+    node_counts: Annotated[list[Count], Field(max_length=MOST_NODE_COUNTS)] | None = Field(
+        None, description="The numbers of nodes, from resources.minNodes up, on which it can run."
     )
     checked: bool | None = Field(None, description="Whether its memory could be estimated, and so its fit checked.")
     why: ShortText | None = Field(None, description="Why this layout was chosen.")

@@ -150,6 +150,19 @@ class Spec(Section):
         pays = self.resources.gpu is not None and self.kind.trains
         return pays if self.training.compile is None else self.training.compile
 
+    def on_nodes(self, nodes: int) -> "Spec":
+        """As it runs on one of the sizes that resources.minNodes allows."""
+        if self.resources.min_nodes is None:
+            return self
+        spec = self.model_copy(
+            update={"resources": self.resources.model_copy(update={"nodes": nodes, "min_nodes": nodes})}
+        )
+        if self.grpo and (aside := self.grpo.rollouts.gpus):
+            rollouts = self.grpo.rollouts.model_copy(update={"gpus": max(1, aside * nodes // self.resources.nodes)})
+            spec = spec.model_copy(update={"grpo": self.grpo.model_copy(update={"rollouts": rollouts})})
+        spec.model_post_init(None)
+        return spec
+
     def inputs(self) -> list[Location]:
         sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
         other = self.reference_model[1] if self.reference_model else None

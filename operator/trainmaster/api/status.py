@@ -9,6 +9,7 @@ from trainmaster.api.base import Json, Record
 from trainmaster.api.placement import Launcher
 from trainmaster.api.report import MountedInputs, Plan, StageSeconds, TrainerStatus
 
+SPARE_KEYS = 10**9  # above those of all attempts
 Phase = Literal["Pending", "Queued", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
 
@@ -19,6 +20,14 @@ class Condition(Record):
     message: str = Field(description="Why, for a person.")
     observed_generation: int = Field(description="The generation that it describes.")
     last_transition_time: datetime = Field(description="When its status last changed.")
+
+
+class Spares(Record):
+    """Idle pods that ask for the missing nodes, so that training stops only once those are there."""
+
+    asked_at: datetime | None = Field(None, description="Since when spare pods exist.")
+    started_at: datetime | None = Field(None, description="When the first of them started.")
+    released_at: datetime | None = Field(None, description="When they were last given up, as too few to be of use.")
 
 
 class Attempt(Record):
@@ -37,6 +46,11 @@ class Attempt(Record):
     requeues: int | None = Field(None, description="How often its queue took it back after its pods had started.")
     admitted_at: datetime | None = Field(None, description="When it began to wait for pods; unset while it is queued.")
     partial_since: datetime | None = Field(None, description="Since when only some of its pods have had a node.")
+    node_counts: list[int] | None = Field(
+        None, description="Under resources.minNodes, the sizes that the job may have."
+    )
+    next_nodes: int | None = Field(None, description="The size of the next attempt, if it ended for another one.")
+    spares: Spares | None = Field(None, description="Its search for the nodes that it lacks.")
     started_at: datetime | None = Field(None, description="When all its pods had started.")
     pods_digest: str | None = Field(None, description="Identifies those pods, so that a replaced one is noticed.")
     pods_created_at: datetime | None = Field(None, description="When the first of those pods was made.")
@@ -57,6 +71,10 @@ class Attempt(Record):
     def key(self) -> int:
         """Tells its child and pods from all others of the job."""
         return self.number
+
+    @property
+    def spare_key(self) -> int:
+        return SPARE_KEYS + self.number
 
 
 class Preparation(Attempt):

@@ -1,5 +1,6 @@
 """Creates, deletes and looks at a job's children and pods."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -13,10 +14,10 @@ from trainmaster.controller.cluster_reader import ClusterReader, without_values
 from trainmaster.controller.observe import read_child, read_pod
 from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.attempts import next_status
-from trainmaster.reconcile.model import Child, Cluster, Observed, Obstacle
+from trainmaster.reconcile.model import Child, Cluster, Observed, Obstacle, Pod
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.gangs import GANGS, group_name
-from trainmaster.rendering.names import UID_LABEL
+from trainmaster.rendering.names import NODES_ANNOTATION, UID_LABEL
 from trainmaster.rendering.pod import TrainerImage
 
 _SLOW_START = timedelta(seconds=3)
@@ -51,6 +52,11 @@ def delete(kube: api.Kube, namespace: str, child: Child) -> None:
     for gang in (gang for kind, gang in GANGS.items() if kind == child.gang_scheduler):
         kube.delete(api.resource_of(gang.api_version, "PodGroup"), namespace, group_name(child.name))
     kube.delete(api.JOBS if child.launcher == "job" else api.PYTORCH_JOBS, namespace, child.name, child.uid)
+
+
+def tell_size(kube: api.Kube, namespace: str, pods: Iterable[Pod], nodes: int) -> None:
+    for pod in pods:
+        kube.annotate(api.PODS, namespace, pod.name, pod.uid, {NODES_ANNOTATION: str(nodes)})
 
 
 def refresh(kube: api.Kube, body: Json, entry: Entry) -> list[str]:

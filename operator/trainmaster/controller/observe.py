@@ -7,7 +7,7 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.reconcile.model import Child, Exit, Obstacle, Pod
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, attempt_key, node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, NODES_ANNOTATION, attempt_key, node_rank
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -43,6 +43,7 @@ def read_child(body: Json) -> Child:
         queue=metadata["labels"].get(QUEUE_LABEL),
         priority_class=metadata["labels"].get("kueue.x-k8s.io/priority-class"),
         gang_scheduler=metadata["labels"].get(GANG_LABEL),
+        pods=spec.get("parallelism"),
     )
 
 
@@ -65,6 +66,7 @@ def read_pod(body: Json, gone: bool = False) -> Pod:
         node=body["spec"].get("nodeName"),
         unreachable_since=_unreachable_since(body),
         created_at=_time(metadata.get("creationTimestamp")),
+        awaits_size=metadata.get("annotations", {}).get(NODES_ANNOTATION) == "",
     )
 
 

@@ -11,7 +11,7 @@ from trainmaster.api.site import Sites
 from trainmaster.api.status import Status
 from trainmaster.controller import revisions
 from trainmaster.controller.cache import Entry
-from trainmaster.controller.children import create, delete, observe, refresh
+from trainmaster.controller.children import create, delete, observe, refresh, tell_size
 from trainmaster.controller.cluster_reader import ClusterReader
 from trainmaster.controller.deciding import Decider
 from trainmaster.controller.events import EventRecorder
@@ -20,7 +20,7 @@ from trainmaster.controller.observe import read_child
 from trainmaster.reconcile.model import Child, Decision, Obstacle
 from trainmaster.reconcile.policy import Policy
 from trainmaster.reconcile.reconciler import note_operator_error
-from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.children import render_attempt, render_spares
 from trainmaster.rendering.pod import TrainerImage
 
 
@@ -115,6 +115,11 @@ class Syncer:
                 isinstance(made, Obstacle) and observed.refusal and made.reason == observed.refusal.reason
             ):
                 result.wake_at = now
+        if job and decision.create_spares:
+            spares = create(self._kube, render_spares(job, decision.status, image, decision.namespace))
+            result.created = read_child(spares) if isinstance(spares, dict) else None
+        if last:
+            tell_size(self._kube, body["metadata"]["namespace"], decision.tell_size, last.nodes)
         for event in decision.events:
             self._events.announce(body, event, now)
         return result
@@ -122,4 +127,4 @@ class Syncer:
 
 def _is_consequential(before: Status, decision: Decision) -> bool:
     ends_attempt = before.live_attempt is not None and decision.status.live_attempt is None
-    return bool(decision.needs_cluster or decision.create or decision.delete or ends_attempt)
+    return bool(decision.needs_cluster or decision.create or decision.delete or decision.tell_size or ends_attempt)

@@ -7,6 +7,7 @@ from typing import Any
 from trainmaster.api.adapters import Lora
 from trainmaster.api.placement import Gpu, GpuType
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.report import MOST_NODE_COUNTS
 from trainmaster.api.spec import Spec
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.hardware import Hardware
@@ -101,9 +102,21 @@ def refusal(planner: Planner, verdict: Verdict) -> Failure:
     return Failure(Reason.DOES_NOT_FIT, f"It does not fit: {shortage(verdict.plan, planner.hardware)} {advice}")
 
 
+def _node_counts(planner: Planner, least: int) -> list[int]:
+    spec, most = planner.spec, planner.spec.resources.nodes
+    fewer = range(max(least, most + 1 - MOST_NODE_COUNTS), most)
+    return [*(count for count in fewer if replace(planner, spec=spec.on_nodes(count)).has_room()), most]
+
+
 def admit(planner: Planner, steps_down: int = 0) -> Verdict:
     """Raises a Failure if the job cannot work, or surely cannot fit."""
     verdict = planner.verdict(steps_down)
     if not verdict.fits:
         raise refusal(planner, verdict)
+    if (least := planner.spec.resources.min_nodes) and least < planner.spec.resources.nodes:
+        verdict.plan.node_counts = counts = _node_counts(planner.keeping(verdict.plan.engine), least)
+        if counts[0] > least:
+            verdict.warnings.append(
+                f"spec.resources.minNodes is {least}, but the job cannot run on fewer than {counts[0]}."
+            )
     return verdict

@@ -6,6 +6,7 @@ from pydantic.alias_generators import to_camel
 
 from trainmaster.api.base import Section
 from trainmaster.api.spec import Spec
+from trainmaster.api.units import seconds
 
 _OF_TABLES = ("delimiter", "header", "quotes")
 _NOT_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".txt", ".md")
@@ -102,7 +103,11 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
 
 
 def _of_pods(spec: Spec) -> Iterator[tuple[str, str]]:
-    pod = spec.pod_template.spec
+    pod, resources = spec.pod_template.spec, spec.resources
+    if (resources.min_nodes or resources.nodes) < resources.nodes and not seconds(
+        spec.run_policy.partial_start_timeout
+    ):
+        yield "resources.minNodes", "outside a queue a job shrinks after runPolicy.partialStartTimeout, which is off"
     if pod.get("restartPolicy", "Never") != "Never":
         yield "podTemplate.spec.restartPolicy", "retries follow runPolicy.backoffLimit"
     if "terminationGracePeriodSeconds" in pod:

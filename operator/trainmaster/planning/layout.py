@@ -68,9 +68,10 @@ def stated_layout(spec: Spec) -> Layout:
 
 
 def _leaves_ranks_idle(spec: Spec, layout: Layout) -> bool:
-    """FSDP2 balances examples of any length by their tokens, so there a remainder costs little."""
+    """On FSDP2 a remainder costs little if examples differ in length, and less than waiting for a lost node."""
     remainder = spec.training.global_batch_size % (spec.resources.ranks // layout.model_ranks)
-    return remainder > 0 and spec.kind.trains and (layout.engine == "megatron" or spec.kind.reads_documents)
+    must_be_even = layout.engine == "megatron" or (spec.kind.reads_documents and not spec.resources.min_nodes)
+    return remainder > 0 and spec.kind.trains and must_be_even
 
 
 def layout_works(spec: Spec, layout: Layout, shape: Shape) -> bool:

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from trainmaster.api.status import Status
 from trainmaster.reconcile.model import Child, Observed
+from trainmaster.reconcile.resizing import wants_spares
 
 # Peers of a finished pod usually exit by themselves, and then their logs can be kept.
 SURVIVOR_WAIT = timedelta(seconds=10)
@@ -19,6 +20,8 @@ def children_to_delete(status: Status, observed: Observed, expired: bool, now: d
 
 def _is_kept(child: Child, status: Status, observed: Observed, expired: bool, now: datetime) -> bool:
     last = status.last_attempt
+    if last and child.attempt == last.spare_key:
+        return wants_spares(last)
     if last is None or child.attempt != last.key:
         return False
     if last.finished_at is None:

@@ -47,7 +47,7 @@ def expiry(policy: RunPolicy, status: Status) -> datetime | None:
 def retry_time(policy: RunPolicy, status: Status) -> datetime | None:
     """The first retry is at once, since most faults happen once. From the second on, the pause doubles."""
     last = status.last_attempt
-    if last and last.finished_at and last.reason == Reason.PARTIAL_START:
+    if last and last.finished_at and last.reason == Reason.PARTIAL_START and not last.next_nodes:
         return last.finished_at + partial_start.pause(policy, last)
     if not (last and last.finished_at and last.reason) or status.failures < 2:
         return None

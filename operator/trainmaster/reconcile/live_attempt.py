@@ -16,6 +16,7 @@ from trainmaster.reconcile import (
     preparation,
     progress,
     queueing,
+    resizing,
 )
 from trainmaster.reconcile.model import SUSPENDED, Observed, Obstacle, Pod, State
 from trainmaster.reconcile.outcomes import attempt_outcome
@@ -26,9 +27,9 @@ def follow_attempt(job: TrainingJob, status: Status, attempt: Attempt, observed:
     progress.absorb(status, attempt, progress.last_report(seen) or observed.report, now)
     queueing.note_suspension(status, attempt, child, seen, now)
     pods = queueing.pods_that_count(attempt, child, seen)
+    resizing.follow_admission(attempt, child)
     progress.note_milestones(status, attempt, child, pods, now)
-    if not queueing.was_suspended(child):  # in a queue, letting go would cost the job its place
-        partial_start.note(attempt, pods, progress.start_obstacle(attempt, pods, observed), now)
+    partial_start.note(attempt, child, pods, progress.start_obstacle(attempt, pods, observed), now)
     if status.warnings or job.spec.pod_template.spec:  # the trainer's have replaced those on fields it never sees
         status.warnings = list(dict.fromkeys([*(status.warnings or ()), *ineffective_fields(job.spec)]))[:8] or None
     pods = nodes.without_false_alarms(attempt, pods, now)
@@ -45,9 +46,11 @@ def follow_attempt(job: TrainingJob, status: Status, attempt: Attempt, observed:
         obstacle = progress.start_obstacle(attempt, pods, observed)
         outcome = preparation.reason_to_replace(job, attempt, child, obstacle, now) or outcome
     outcome = outcome or _reason_to_stop(job, status, attempt, pods, observed, now)
+    outcome = outcome or resizing.growth(job.spec.run_policy, status, attempt, observed, now)
     if outcome is None:
         return progress.describe(status, attempt, pods, observed)
 
+    outcome = resizing.unless_too_small(attempt, outcome)
     if isinstance(attempt, Preparation):
         outcome = preparation.judged(attempt, outcome)
     errors = {(each.signature, each.spec_digest) for each in status.attempts}
@@ -97,7 +100,7 @@ def _reason_to_stop(
                 f"({policy.start_error_timeout}). {pod.obstacle.reason}: {pod.obstacle.message}",
             )
     if (deadline := partial_start.deadline(policy, attempt)) and now >= deadline:
-        return partial_start.outcome(policy, obstacle)
+        return partial_start.outcome(policy, attempt, observed.child_of(attempt), pods, obstacle)
     connecting = observed.report and observed.report.stage == "Connecting" and not observed.report.restarts
     if connecting and (deadline := clocks.connect_deadline(policy, attempt)) and now >= deadline:
         return Outcome.of(
@@ -115,5 +118,5 @@ def _reason_to_stop(
 
 def close_attempt(status: Status, attempt: Attempt, outcome: Outcome, now: datetime) -> None:
     attempt.finished_at, attempt.reason, attempt.message = now, outcome.reason, outcome.message
-    attempt.signature = outcome.signature
+    attempt.signature, attempt.spares = outcome.signature, None
     accounts.charge(status, attempt, now)

@@ -49,6 +49,7 @@ class Pod:
     node: str | None = None
     unreachable_since: datetime | None = None  # its node has stopped answering
     created_at: datetime | None = None
+    awaits_size: bool = False  # its queue may have admitted fewer pods, and it has not been told how many
 
     @property
     def is_leaving(self) -> bool:
@@ -78,6 +79,7 @@ class Child:
     queue: str | None = None
     priority_class: str | None = None  # Kueue's
     gang_scheduler: str | None = None
+    pods: int | None = None  # that a Job is to have, which a queue may lower
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,10 @@ class Observed:
     def child_of(self, attempt: Attempt) -> Child | None:
         return next((child for child in self.children if child.attempt == attempt.key), None)
 
+    def spares_of(self, attempt: Attempt) -> tuple[Child | None, list[Pod]]:
+        child = next((child for child in self.children if child.attempt == attempt.spare_key), None)
+        return child, [pod for pod in self.pods if pod.attempt == attempt.spare_key]
+
     def pods_of(self, attempt: Attempt) -> list[Pod]:
         return sorted((pod for pod in self.pods if pod.attempt == attempt.key), key=lambda pod: pod.node_rank)
 
@@ -155,6 +161,8 @@ class Decision:
     job: TrainingJob | None = None  # to render `create` from. After a refused edit it has the last good spec
     create: Attempt | None = None
     namespace: Namespace | None = None  # to render it for
+    create_spares: bool = False
+    tell_size: tuple[Pod, ...] = ()  # pods to annotate with the live attempt's number of nodes
     delete: tuple[Child, ...] = ()
     events: tuple[Event, ...] = ()
     wake_at: datetime | None = None  # when the passing of time alone changes the answer

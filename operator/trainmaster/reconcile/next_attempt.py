@@ -16,6 +16,7 @@ from trainmaster.reconcile import (
     prerequisites,
     progress,
     queueing,
+    resizing,
     sources,
 )
 from trainmaster.reconcile.model import SUSPENDED, Observed, State
@@ -86,6 +87,10 @@ def between_attempts(
         before = status.last_training
         status.restarts += before is not None and before.reason != Reason.PARTIAL_START
         attempt = attempts.new_attempt(job, status, observed.cluster, now)
+        nodes, attempt.node_counts = resizing.next_size(spec, status, plan or verdict.plan)
+        if nodes < attempt.nodes:
+            plan = resizing.plan_for_fewer(plan or verdict.plan, nodes / attempt.nodes)
+            resizing.resize(attempt, nodes)
         status.attempts = [*status.attempts, attempt][-_ATTEMPTS_KEPT:]
     if plan:  # the preparation's warnings stay with it
         status.plan = plan

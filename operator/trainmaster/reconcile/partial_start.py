@@ -8,14 +8,18 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome
 from trainmaster.api.status import Attempt
 from trainmaster.api.units import seconds
-from trainmaster.reconcile.model import Obstacle, Pod
+from trainmaster.reconcile.model import Child, Obstacle, Pod
+from trainmaster.reconcile.queueing import was_suspended
+from trainmaster.reconcile.resizing import size_at_hand
 
 _LACK_OF_ROOM = ("Unschedulable", "PodsRefused")
 
 
-def note(attempt: Attempt, pods: list[Pod], obstacle: Obstacle, now: datetime) -> None:
-    placed = sum(bool(pod.node or pod.started) for pod in pods)
-    partial = not attempt.started_at and 0 < placed < attempt.nodes and obstacle.reason in _LACK_OF_ROOM
+def note(attempt: Attempt, child: Child | None, pods: list[Pod], obstacle: Obstacle, now: datetime) -> None:
+    # In a queue, letting go would cost the job its place. That is worth it only to go on with fewer nodes.
+    is_stuck = 0 < sum(bool(pod.node or pod.started) for pod in pods) < attempt.nodes and not was_suspended(child)
+    partial = (is_stuck or size_at_hand(attempt, child, pods)) and not attempt.started_at
+    partial = partial and obstacle.reason in _LACK_OF_ROOM
     attempt.partial_since = (attempt.partial_since or now) if partial else None
 
 
@@ -24,10 +28,12 @@ def deadline(policy: RunPolicy, attempt: Attempt) -> datetime | None:
     return attempt.partial_since + timedelta(seconds=limit) if attempt.partial_since and limit else None
 
 
-def outcome(policy: RunPolicy, obstacle: Obstacle) -> Outcome:
+def outcome(policy: RunPolicy, attempt: Attempt, child: Child | None, pods: list[Pod], obstacle: Obstacle) -> Outcome:
+    attempt.next_nodes = size_at_hand(attempt, child, pods)
+    result = f"the job goes on with {attempt.next_nodes}" if attempt.next_nodes else "they were released"
     return Outcome.of(
         Reason.PARTIAL_START,
-        f"Only some pods had a node for {policy.partial_start_timeout}, so they were released. {obstacle.message}",
+        f"Only some pods had a node for {policy.partial_start_timeout}, so {result}. {obstacle.message}",
     )
 
 

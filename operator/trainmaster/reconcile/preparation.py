@@ -26,7 +26,8 @@ _INPUTS: Json = dict.fromkeys(
 )
 _INPUTS |= {
     "preference": {"loss", "reference"},
-    "resources": {"nodes", "gpu"},
+    "resources": {"nodes", "min_nodes", "gpu"},
+    "optimizer": {"name", "offload"},
     "training": {
         "sequence_length",
         "global_batch_size",

@@ -88,6 +88,8 @@ def describe(status: Status, attempt: Attempt, pods: list[Pod], observed: Observ
         words = f"Step {progress.step} of {progress.max_steps}." if progress else "Training."
         if sweep := observed.report.sweep:
             words = f"Trial {sweep.running}, with {sweep.left} of {sweep.trials} left. {words}"
+        if attempt.node_counts and attempt.nodes < attempt.node_counts[-1]:
+            words += f" It has {attempt.nodes} of its {attempt.node_counts[-1]} nodes."
         return State("Running", stage, words)
     return State("Running", stage, _doing(observed.report))
 

@@ -14,6 +14,7 @@ from trainmaster.reconcile import (
     clocks,
     edits,
     partial_start,
+    resizing,
     sources,
 )
 from trainmaster.reconcile.live_attempt import close_attempt, follow_attempt
@@ -55,12 +56,15 @@ def _decide(
     )
     unsettled |= bool(status.finished_at and now < status.finished_at + cleanup.SURVIVOR_WAIT)
     create = live if live and not (live.child_uid or observed.child_of(live) or observed.pods_of(live)) else None
-    if create and observed.cluster is None:
+    create_spares = bool(live and resizing.wants_spares(live) and not observed.spares_of(live)[0])
+    if (create or create_spares) and observed.cluster is None:
         return Decision(before, needs_cluster=True)
     return Decision(
         status,
         job,
         create=create,
+        create_spares=create_spares,
+        tell_size=resizing.pods_to_tell(live, observed),
         namespace=observed.cluster.namespace if observed.cluster else None,
         delete=cleanup.children_to_delete(status, observed, expired=bool(expiry and now >= expiry), now=now),
         events=announce.events(before, status),

@@ -13,10 +13,14 @@ from trainmaster.rendering.names import (
     GANG_LABEL,
     REPLICA_INDEX,
     attempt_labels,
+    child_name,
     chosen_labels,
 )
 from trainmaster.rendering.namespace import Namespace
+from trainmaster.rendering.partial_admission import fewest_in_a_row, partial_admission, with_nodes_file
 from trainmaster.rendering.pod import RENDEZVOUS_PORT, TrainerImage, pod_template
+
+_SPARE_SECONDS = 3600  # so that they hold no GPUs for long while no operator runs
 
 
 def render_attempt(
@@ -41,8 +45,28 @@ def render_attempt(
         own["labels"][GANG_LABEL] = gang
     if attempt.launcher == "pytorchjob":
         return [*others, _pytorch_job(own, attempt, template, held)]
+    if held and (fewest := fewest_in_a_row(attempt)) < attempt.nodes:
+        own["annotations"] = own.get("annotations", {}) | partial_admission(fewest)
+        template = with_nodes_file(template)
     service = _headless_service(metadata, attempt_labels(job.metadata, attempt.key))
     return [*others, service, _indexed_job(own, attempt, template, held)]
+
+
+def render_spares(job: TrainingJob, status: Status, default_image: TrainerImage, namespace: Namespace | None) -> Json:
+    """Pods like the attempt's own, one for each node that it lacks. They only wait."""
+    attempt, namespace = status.last_attempt, namespace or Namespace()
+    assert attempt and attempt.node_counts
+    name, missing = child_name(job.metadata, attempt.spare_key), attempt.node_counts[-1] - attempt.nodes
+    spares = attempt.model_copy(update={"number": attempt.spare_key, "name": name, "nodes": missing})
+    metadata, template = _metadata(job, spares, namespace.site), pod_template(job, status, default_image, namespace)
+    template["metadata"]["labels"] |= attempt_labels(job.metadata, spares.key)
+    template["spec"]["terminationGracePeriodSeconds"] = 1
+    template["spec"]["containers"][0] |= {"command": ["sleep", str(_SPARE_SECONDS)], "args": []}
+    if attempt.queue:
+        metadata["labels"] |= place_labels(job.metadata) | {QUEUE_LABEL: attempt.queue}
+    if (is_queued := is_held(attempt, namespace)) and missing > 1:
+        metadata["annotations"] = partial_admission(1)
+    return _indexed_job(metadata, spares, template, {"suspend": True} if is_queued else {})
 
 
 def _metadata(job: TrainingJob, attempt: Attempt, site: ClusterDefaults) -> Json:

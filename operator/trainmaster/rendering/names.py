@@ -5,11 +5,13 @@ import re
 
 from trainmaster.api.base import Json
 from trainmaster.api.job import GROUP, Metadata
+from trainmaster.api.status import SPARE_KEYS
 
 UID_LABEL = f"{GROUP}/job-uid"
 NAME_LABEL = f"{GROUP}/job-name"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 GANG_LABEL = f"{GROUP}/gang-scheduler"
+NODES_ANNOTATION = f"{GROUP}/nodes"
 REPLICA_INDEX = "training.kubeflow.org/replica-index"
 CONTAINER = "pytorch"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
@@ -20,10 +22,12 @@ _MAX_CHILD_NAME = 51
 
 def attempt_word(key: int) -> str:
     """Preparations have negative keys."""
-    return str(key) if key >= 0 else f"prepare{key}"
+    return f"spare-{key - SPARE_KEYS}" if key > SPARE_KEYS else str(key) if key >= 0 else f"prepare{key}"
 
 
 def attempt_key(word: str) -> int:
+    if re.fullmatch(r"spare-[0-9]{1,9}", word):
+        return SPARE_KEYS + int(word.removeprefix("spare-"))
     return int(word.removeprefix("prepare")) if re.fullmatch(r"(prepare-)?[0-9]{1,9}", word) else 0
 
 

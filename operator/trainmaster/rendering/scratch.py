@@ -29,7 +29,7 @@ def node_disk_bytes(spec: Spec, plan: Plan, pod: Json, has_model_cache: bool) ->
     if Location.parse(spec.output.location).scheme == "s3" and lands_on_disk["s3"]:
         # A save is staged before its upload, and the export is read back to be scored and published.
         export = _STORED_BYTES * (plan.parameters or 0) * spec.writes_whole_model
-        total += max(amount(plan.checkpoint_size or 0) / spec.resources.nodes, export)
+        total += max(amount(plan.checkpoint_size or 0) / (spec.resources.min_nodes or spec.resources.nodes), export)
     if spec.grpo and spec.grpo.uses_vllm and not syncs_adapters(spec):  # each version that vLLM may yet load
         total += (spec.grpo.rollouts.max_lag + 2) * _STORED_BYTES * (plan.parameters or 0)
     return total and total + _SMALL_FILES

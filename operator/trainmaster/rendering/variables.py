@@ -18,7 +18,7 @@ def assignment_of(job: TrainingJob, status: Status, volumes: dict[str, str]) -> 
         uid=job.metadata.uid,
         attempt=preparation.after_attempt + 1 if preparation else last.number,
         preparation=preparation.reach if preparation else None,
-        spec=job.spec.for_trainer(),
+        spec=(job.spec if preparation else job.spec.on_nodes(last.nodes)).for_trainer(),
         volumes=volumes,
         commits=status.pinned_commits,
         last_step=status.progress.step if status.progress else 0,

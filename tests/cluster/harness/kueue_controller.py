@@ -2,6 +2,7 @@
 
 A Workload lives as long as its child, and holds the place, `spec.active` and the count of retries. Each pod set gets
 a flavor of its own. A child is suspended to evict it, also while its pods are pending, and admitted again later.
+With its annotations, a Job is admitted with as many pods as the quota has room for.
 A kind whose integration is off is neither suspended nor admitted, whatever its labels.
 """
 
@@ -76,6 +77,7 @@ class Entry:
         self.child, self.workload, self.name = child, workload, workload["metadata"]["name"]
         self.flavors, self.usage, self.admitted_at, self.was_ready = None, Counter(), 0.0, False
         self.eviction, self.waiting, self.retries, self.not_before = None, "", 0, 0.0
+        self.asked, self.count = child["spec"].get("parallelism"), None
         self.selectors = [template["spec"].get("nodeSelector", {}) for _, template in pod_sets(child)]
 
     @property
@@ -155,7 +157,9 @@ class Kueue:
                     (queue["metadata"]["name"], offer["name"], each["name"]): parse_quantity(each["nominalQuota"])
                     for each in offer["resources"]
                 }
-                needs = Counter({key: count * parse_quantity(requests.get(key[2], 0)) for key in quotas})
+                needs = Counter(
+                    {key: (entry.count or count) * parse_quantity(requests.get(key[2], 0)) for key in quotas}
+                )
                 short = [key for key in quotas if used[key] + usage[key] + needs[key] > quotas[key]]
                 if not flavor_matches(labels, template["spec"]):
                     reasons.append(f"flavor {offer['name']} doesn't match node affinity")
@@ -181,10 +185,13 @@ class Kueue:
             for other in self.entries.values()
             if other.flavors and other.workload["metadata"]["namespace"] == namespace
         ]
-        if not isinstance(answer := self.assign(entry, queue, admitted), str):
-            (entry.flavors, entry.usage), entry.eviction = answer, None
-            entry.admitted_at, entry.was_ready = time.monotonic(), False
-            return
+        fewest = entry.child["metadata"].get("annotations", {}).get(f"{GROUP}/job-min-parallelism")
+        for count in range(entry.asked, int(fewest) - 1, -1) if fewest else [None]:
+            entry.count = count
+            if not isinstance(answer := self.assign(entry, queue, admitted), str):
+                (entry.flavors, entry.usage), entry.eviction = answer, None
+                entry.admitted_at, entry.was_ready = time.monotonic(), False
+                return
         entry.waiting, lower = answer, [other for other in admitted if other.rank[0] > entry.rank[0]]
         if not isinstance(self.assign(entry, queue, [other for other in admitted if other not in lower]), str):
             for other in lower:
@@ -197,6 +204,10 @@ class Kueue:
                 self.kube.replace_status(api.JOBS, child, child["status"] | {"startTime": None})
                 return
             switch(child)["suspend"] = not runs
+            if entry.count:
+                child["spec"]["parallelism"] = entry.count if runs else entry.asked
+                if child["metadata"]["annotations"].get(f"{GROUP}/job-completions-equal-parallelism") == "true":
+                    child["spec"]["completions"] = child["spec"]["parallelism"]
             for (_, template), own, flavor in (
                 zip(pod_sets(child), entry.selectors, entry.flavors, strict=True) if runs else ()
             ):

@@ -105,5 +105,5 @@ _NOT_OFFLOADED: dict[str, Any] = dict.fromkeys(
 
 def recomputed(forward: Callable[..., Any], exchanges: bool) -> Callable[..., Any]:
     """Keeps nothing for the backward pass but its inputs and, if it `exchanges` tokens, their route."""
-    options = _NOT_OFFLOADED | {"context_fn": _keeping_the_route} if exchanges else {}
+    options: dict[str, Any] = _NOT_OFFLOADED | {"context_fn": _keeping_the_route} if exchanges else {}
     return partial(checkpoint, forward, use_reentrant=False, **options)

@@ -1,9 +1,11 @@
 """The pod's main process. It writes the pod's outcome."""
 
+import json
 import os
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,7 +13,7 @@ from pydantic import ValidationError
 from trainmaster.api.base import describe_errors
 from trainmaster.api.placement import Resources
 from trainmaster.api.reasons import Failure, Reason, Retry
-from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, REPORT_PORT, Assignment, Outcome
+from trainmaster.api.report import ASSIGNMENT_VARIABLE, LINK_PORT, NODES_FILE_VARIABLE, REPORT_PORT, Assignment, Outcome
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.runtime.channel import SCRATCH_VARIABLE
 from trainmaster_trainer.runtime.failures import name_failure
@@ -50,6 +52,19 @@ def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
     return outcome
 
 
+def _as_admitted(spec: Spec, assignment: Assignment) -> tuple[Spec, Assignment]:
+    """A queue may have admitted fewer pods than were asked for. The operator tells each pod how many."""
+    if not (name := os.environ.get(NODES_FILE_VARIABLE)):
+        return spec, assignment
+    log("Waiting to be told how many pods the queue has admitted.")
+    while not (nodes := Path(name).read_text(encoding="utf-8").strip()):
+        time.sleep(0.2)
+    spec = spec.on_nodes(int(nodes))
+    assignment = assignment.model_copy(update={"spec": spec.for_trainer()})
+    os.environ[ASSIGNMENT_VARIABLE] = json.dumps(assignment.to_json())  # for the ranks
+    return spec, assignment
+
+
 def _run() -> Outcome:
     try:
         assignment = Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
@@ -63,7 +78,7 @@ def _run() -> Outcome:
     with tempfile.TemporaryDirectory(prefix="trainmaster-", ignore_cleanup_errors=True) as scratch:
         os.environ[SCRATCH_VARIABLE] = scratch
         try:
-            return supervise(spec, assignment, int(os.environ["PET_NODE_RANK"]))
+            return supervise(*_as_admitted(spec, assignment), int(os.environ["PET_NODE_RANK"]))
         except (Failure, OSError) as error:
             failure = name_failure(error)
             return Outcome.of(failure.reason, failure.message)
