@@ -31,7 +31,7 @@ def _speed(name: str) -> list[str]:
 PARTS = {
     "doctor": ["trainmaster", "doctor", "--output=json"],
     "tests": ["pytest", "-q", "-m", "gpu", "--numprocesses=auto", "--maxprocesses=4", "tests/trainer/test_gpu.py"],
-    **{name: _speed(name) for name in ("pretrain", "lora", "sft", "gpt")},
+    **{name: _speed(name) for name in ("pretrain", "lora", "sft", "gpt", "experts", "long")},
     **{name: ["benchmarks.sharing", *_speed(name)[1:], "--runs=1"] for name in ("dpo", "system")},
     "memory": ["benchmarks.memory", "1", "4", "6", "8", "9", "11", "12", "17"],
 }

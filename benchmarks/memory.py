@@ -1,5 +1,6 @@
 """The planner's memory estimate beside the peak of torch's allocator. It runs on the null GPU, or on a real one."""
 
+import math
 import multiprocessing
 import os
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Case:
     compiled: bool = True
     shared: bool = False
     optimizer: Json = field(default_factory=dict)
+    batch: int | None = None  # if given, the layout and the micro-batches are planned
+    card: str = "h100-sxm"  # for that
 
     def planner(self) -> Planner:
         layout = {"engine": "fsdp2", "tensor": 1, "pipeline": 1, "context": 1, "expert": 1} | self.parallelism
@@ -58,6 +61,10 @@ class Case:
                 "sharePrefixes": self.shared,
             },
         }
+        if self.batch:
+            training = {"sequenceLength": self.length, "globalBatchSize": self.batch, "sharePrefixes": self.shared}
+            settings |= {"parallelism": {}, "training": training}
+            settings["resources"]["gpu"]["type"] = self.card
         settings["model"] |= {"init": "pretrained"} if self.task == "prompts" else {}
         return Planner.of(job(**merged(settings, tasks[self.task])).spec)
 
@@ -112,6 +119,25 @@ CASES = [
     Case("llama3-8b", "sft", 2, 4096, recomputation="full", optimizer={"name": "muon"}),
     Case("llama3-8b", "sft", 2, 4096, recomputation="full", optimizer={"name": "adamw8bit"}),
 ]
+QWEN_MOE, LLAMA = "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B"
+# No estimate was fitted to these.
+CASES += [
+    Case(QWEN_MOE, "sft", 8, 4096, batch=32),
+    Case("openai/gpt-oss-120b", "lora", 8, 4096, batch=32),
+    Case(LLAMA, "sft", 8, 131072, batch=8),
+    Case("llama3-8b", "sft", 1, 4096, batch=8),
+    Case(QWEN_MOE, "pretrain", 16, 8192, batch=64),
+    Case(QWEN_MOE, "lora on experts", 4, 32768, batch=2),
+    Case("mistralai/Mixtral-8x7B-v0.1", "lora", 4, 4096, batch=16, card="a100-40gb"),
+    Case("mistralai/Mixtral-8x7B-v0.1", "sft", 16, 2048, batch=128, optimizer={"name": "muon"}),
+    Case("openai/gpt-oss-20b", "sft", 8, 2048, batch=64),
+    Case("openai/gpt-oss-120b", "qlora", 2, 2048, batch=8),
+    Case("Qwen/Qwen3-32B", "lora", 8, 32768, batch=4),
+    Case("Qwen/Qwen2.5-14B", "sft", 8, 65536, batch=2),
+    Case("Qwen/Qwen3-8B", "sft", 1, 262144, batch=1, card="h200"),
+    Case("Qwen/Qwen3-4B", "sft", 1, 2048, batch=16, card="l40s"),
+    Case("Qwen/Qwen3-4B", "sft", 1, 8192, batch=4, optimizer={"name": "adamw8bit"}),
+]
 
 
 def measure(case: Case) -> one_rank.Peaks:
@@ -128,15 +154,18 @@ def compare(case: Case, peaks: one_rank.Peaks) -> Json:
     plan = case.planner().verdict().plan
     # No allocator sees what CUDA and NCCL take for themselves.
     allocated = sum(plan.memory_bytes.model_dump(exclude={"context"}).values())
-    layout = "".join(f", {key} {value}" for key, value in case.parallelism.items() if key != "engine")
+    degrees = {key: plan.to_json()[key] for key in ("tensor", "pipeline", "context", "expert", "replicate")}
+    layout = "".join(f", {key} {value}" for key, value in degrees.items() if value > 1)
+    layout += ", keepGathered" * plan.keep_gathered + ", offloaded optimizer" * plan.offload_optimizer
+    count = math.ceil(case.planner().spec.training.global_batch_size / plan.data_parallel / plan.micro_batch_size)
     row = {
         "Model": case.preset,
         "Task": f"{case.task}, {case.precision.removesuffix('-mixed')}{'' if case.compiled else ', uncompiled'}"
         + ", shared prefixes" * case.shared
-        + "".join(f", {key if value is True else value}" for key, value in case.optimizer.items()),
-        "Layout": f"{plan.engine} on {case.ranks}{layout}",
-        "Micro-batches": f"{case.micro_batches} of {case.micro} x {case.length}",
-        "Recomputed": case.recomputation,
+        + (f", {case.optimizer['name']}" if "name" in case.optimizer else ""),
+        "Layout": f"{plan.engine} on {case.ranks}{f' {case.card}' if case.batch else ''}{layout}",
+        "Micro-batches": f"{count} of {plan.micro_batch_size} x {case.length}",
+        "Recomputed": plan.activation_checkpointing,
         "Allocated": f"{peaks.allocated / 2**30:.2f} GiB",
         "Estimate": f"{allocated / peaks.allocated - 1:+.1%}",
         "Reserved": f"{peaks.reserved / 2**30:.2f} GiB",

@@ -72,12 +72,31 @@ def contests(squad: Path, text: Path | None, tokenizer: str) -> Iterator[tuple[s
     gpt = workload("gpt-124m", 1024, 512, dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))
     yield "gpt", {f"Trainmaster, {name}": gpt | {"parallelism": {"engine": name}} for name in ("fsdp2", "megatron")}, []
 
+    # At full size on eight GPUs. On fewer, each holds as much of a model with fewer layers.
+    gpus = min(8, torch.cuda.device_count())
+    spread = {"resources": {"gpu": {"perNode": gpus}} if ON_GPU else {"nodes": 2}}
+    experts = (
+        QWEN3_30B
+        | {"num_hidden_layers": 6 * gpus}
+        | ({} if ON_GPU else {"num_experts": 8, "moe_intermediate_size": 32})
+    )
+    mixture = workload("llama3-8b", 4096, 32 * gpus, experts, **spread)
+    layouts = {"Trainmaster": {} if ON_GPU else {"expert": 2}} | (
+        {} if gpus == 1 else {"Trainmaster, expert 1": {"expert": 1}}
+    )
+    yield "experts", {label: mixture | {"parallelism": layout} for label, layout in layouts.items()}, []
+
+    deep = {"num_hidden_layers": 4 * gpus, "max_position_embeddings": 131_072}
+    long = workload("llama3-8b", 131_072, 1, deep, **spread, training={"maxSteps": 7} if ON_GPU else {})
+    yield "long", {"Trainmaster": long | ({} if ON_GPU else {"parallelism": {"context": 2}})}, []
+
 
 def product(spec: Json) -> tuple[Speed, Json]:
     with tempfile.TemporaryDirectory() as folder:
         lines = train(Path(folder), spec)[WARM_UP_STEPS:]
         record = json.loads(Path(folder, "output/run.json").read_text())
     rate = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
+    rate /= record["plan"]["gpus"] or 1
     return Speed(rate, record["progress"]["peakMemoryBytes"]), record
 
 
@@ -91,7 +110,7 @@ def tried(peer: Callable[..., Speed], spec: Spec, settings: Json) -> Speed:
 
 def main(
     squad: Annotated[Path, typer.Argument(help="SQuAD rows as JSON Lines.")],
-    only: Annotated[list[str] | None, typer.Option(help="pretrain, lora, sft or gpt.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="pretrain, lora, sft, gpt, experts or long.")] = None,
     text: Annotated[Path | None, typer.Option(help="Pre-train on this for 200 steps, to compare FP8's loss.")] = None,
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = TOKENIZER,
 ) -> None:
@@ -120,13 +139,14 @@ def main(
                 )
             )
         # All do the same arithmetic for each real token.
-        mfu_per_rate = progress.get("mfu", 0) / progress["tokensPerSecond"]
+        mfu_per_rate = progress.get("mfu", 0) / progress["tokensPerSecond"] * (record["plan"]["gpus"] or 1)
         for label, speed, settings in results:
             row = {"Workload": name if ON_GPU else f"{name}, toy size", "Trainer": label}
-            row |= {"Tokens/s": f"{speed.tokens_per_second:,.0f}"}
+            row |= {"Tokens/s for each GPU" if ON_GPU else "Tokens/s": f"{speed.tokens_per_second:,.0f}"}
             row |= {"MFU": f"{mfu_per_rate * speed.tokens_per_second:.0%}"} if mfu_per_rate else {}
             table.append(row | {"Peak memory": f"{speed.peak_bytes / 2**30:.1f} GiB", "Settings": settings})
     print_table(table, "torch", "transformers", "peft", "trl", *(["liger-kernel"] if ON_GPU else []))
+    print(*(text for name, text in PUBLISHED.items() if not only or name in only))
     if ON_GPU:
         print("On the null GPU, so these are no speeds." if is_active() else torch.cuda.get_device_name())
 

@@ -107,7 +107,8 @@ def _activations(work: Workload, choice: Choice, blocks: float) -> tuple[float, 
         # Each adapter's output and its gradient, beside the frozen layer's.
         at_block += 2 * work.number_bytes * sum(each.outputs for each in work.adapted)
     if choice.recomputation == "offloaded" and not shape.experts:
-        at_block -= (1 - 1 / MLP_CHUNKS) * work.number_bytes * shape.ffn * (4 + shape.gated) / layout.tensor
+        inside = shape.ffn * (4 + shape.gated + 2 * bool(work.adapted and not adds_in_place))
+        at_block -= (1 - 1 / MLP_CHUNKS) * work.number_bytes * inside / layout.tensor
     if layout.expert > 1:  # the rows as they leave and as they arrive
         at_block += 2 * work.number_bytes * work.routed_width
     joined = 2 * row * layout.context * (layout.engine == "fsdp2" and layout.context > 1)  # the last hidden states

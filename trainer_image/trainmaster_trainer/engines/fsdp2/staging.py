@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 _ALIGNMENT = 256
+_MAP_NORESERVE = 0x4000  # Linux's. Pages are then counted as they are pinned or written
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,7 +37,7 @@ def zeros_on_host(state: dict[str, Any], device: torch.device, owner: object) ->
     """
     tensors, structure = tree_flatten(state)
     starts = [0, *itertools.accumulate(_ALIGNMENT * (_local(each).nbytes // _ALIGNMENT + 1) for each in tensors)]
-    block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
     def buffer_for(tensor: torch.Tensor, start: int) -> torch.Tensor:
         own = _local(tensor)
