@@ -16,6 +16,7 @@ from tests.null_gpu.cards import is_active
 from tests.support.jobs import merged
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
+from trainmaster.planning.known_models import KNOWN_MODELS
 
 TOKENIZER = "hf://openai-community/gpt2"  # Llama's is gated; any whose ids fit will do for random weights
 TOY = {
@@ -26,6 +27,8 @@ TOY = {
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
+QWEN3_30B = next(config for pattern, config in KNOWN_MODELS.items() if "Qwen3-30B-A3B" in pattern)
+PUBLISHED = {"experts": "NeMo AutoModel publishes 12,040 tokens/s for each of 8 H100s, with routing forced even."}
 Peer = tuple[str, Callable[..., Speed], list[Json]]  # the fastest of its settings counts
 
 

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import re
-import socket
 import tempfile
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -14,6 +13,7 @@ from tests.support.jobs import manifest, merged, read_rows
 from trainmaster.api.manifest import validate_job
 from trainmaster.api.placement import Resources
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, root_cause
+from trainmaster.local.processes import reserve_port
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
 from trainmaster_trainer.runtime.channel import CHANNEL_VARIABLE, OPTIONS_VARIABLE, SCRATCH_VARIABLE, Update
@@ -126,16 +126,8 @@ def _pod_variables(spec):
     return tuning_variables(spec, Planner.of(spec).verdict().plan) if spec.resources.gpu else {}
 
 
-def _reserve_port():
-    """A socket that is bound but not listening: rank 0 can listen on its port, and no other test is handed it."""
-    reserved = socket.socket()
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reserved.bind(("127.0.0.1", 0))
-    return reserved
-
-
 def _run_ranks(assignment, resources, hook, environment):
-    reserved = _reserve_port()
+    reserved = reserve_port()
     shared = environment | {
         ASSIGNMENT_VARIABLE: json.dumps(assignment.to_json()),
         "MASTER_ADDR": "127.0.0.1",

@@ -49,12 +49,12 @@ def supervisor_variables(spec: Spec, plan: Plan, assignment: Assignment) -> dict
     )
 
 
-def _free_ports(count: int) -> list[int]:
-    listeners = [socket.create_server((_LOOPBACK, 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+def reserve_port() -> socket.socket:
+    """Bound, but not listening: a trainer can listen on its port, and no other program is handed it."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind((_LOOPBACK, 0))
+    return reserved
 
 
 def _gpus_of_node(node: int, per_node: int) -> str:
@@ -70,7 +70,8 @@ class LocalAttempt:
         self._folder = tempfile.TemporaryDirectory(prefix="trainmaster-")
         self._exits: dict[int, Exit] = {}
         self.stopping = False
-        rendezvous_port, link_port, self._report_port = _free_ports(3)
+        self._reserved = [reserve_port() for _ in range(3)]
+        rendezvous_port, link_port, self._report_port = (each.getsockname()[1] for each in self._reserved)
         spec = job.spec
         shared = supervisor_variables(spec, status.plan, assignment_of(job, status, volumes)) | {
             "MASTER_ADDR": _LOOPBACK,
@@ -141,4 +142,6 @@ class LocalAttempt:
         for process in self._processes:
             process.kill()
             process.wait()
+        for reserved in self._reserved:
+            reserved.close()
         self._folder.cleanup()

@@ -62,7 +62,9 @@ def reserved_bytes(work: Workload, choice: Choice) -> float:
     peak, layout = footprint(work, choice), choice.layout
     shards = work.shards(layout)
     if layout.engine == "megatron" or shards == 1:
-        return peak.context + _FRAGMENTATION * (peak.total - peak.context)
+        # What the gradients' stream has freed is of no use to the state that the update fetches.
+        fetched = work.optimizer_bytes * work.shape.embedding * work.trains_head * choice.offload_optimizer
+        return peak.context + _FRAGMENTATION * (peak.total - peak.context) + fetched
     # FSDP2 gathers on one stream and reduces on another, and what a stream has freed no other can use.
     held, micro_batches = _ParameterCounts.of(work, layout), work.micro_batches(choice)
     unreduced = choice.keep_gathered and micro_batches > 1

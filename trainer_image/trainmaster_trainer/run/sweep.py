@@ -44,7 +44,7 @@ class _Sweep:
         )
         for trial, own in zip(self.trials, self.record.trials, strict=True):
             if own.spec_digest != trial.spec.pod_digest() or own.problem == _UNSCORED:  # it may now end otherwise
-                own.problem, own.rungs = None, own.rungs[: len(self.shares) - 1]
+                own.reason, own.problem, own.rungs = None, None, own.rungs[: len(self.shares) - 1]
             if self.record.job != self.assignment.uid:
                 own.seconds, own.lost_steps = 0.0, 0
         self.record.job = self.assignment.uid
@@ -63,7 +63,7 @@ class _Sweep:
             if isinstance(run, Outcome):
                 return run
             last = (number, run) if rung == len(self.shares) - 1 else None
-        reason = Reason.EVALUATION_FAILED if self.record.trials[0].problem == _UNSCORED else Reason.NON_FINITE_LOSS
+        reason = Reason(self.record.trials[0].reason or Reason.NON_FINITE_LOSS)
         raise Failure(reason, f"spec.sweep: every trial was lost. In {self.trials[0]}: {self.record.trials[0].problem}")
 
     def _announce(self, trial: Trial, left: int) -> None:
@@ -99,11 +99,11 @@ class _Sweep:
             if (outcome := watched(run, work)).cause is not Reason.COMPLETED:
                 return outcome
             measured = run.evaluation.file.result(self.record.metric)
-            own.problem = None if measured else _UNSCORED
+            own.reason, own.problem = (None, None) if measured else (Reason.EVALUATION_FAILED, _UNSCORED)
         except Failure as failure:
             if failure.reason not in _LOSES:
                 raise
-            measured, own.problem = None, failure.message.partition(" Nothing of it")[0]
+            measured, own.reason, own.problem = None, failure.reason, failure.message.partition(" Nothing of it")[0]
         own.steps, own.seconds = (
             (report.progress.step, report.progress.trained_seconds or 0.0) if report.progress else (0, 0.0)
         )
