@@ -50,7 +50,9 @@ def micro_batches(*sizes: int, **settings: object) -> list[Json]:
     return [{"micro_batch": size} | settings for size in (sizes if ON_GPU else [2])]
 
 
-def contests(squad: Path, text: Path | None, tokenizer: str) -> Iterator[tuple[str, dict[str, Json], list[Peer]]]:
+def contests(
+    squad: Path, text: Path | None, tokenizer: str, folder: Path
+) -> Iterator[tuple[str, dict[str, Json], list[Peer]]]:
     """For each workload, the product's entries and the peers."""
     wide = workload("llama3-8b", 2048, 32, {"num_hidden_layers": 8})
     if text:
@@ -78,12 +80,10 @@ def contests(squad: Path, text: Path | None, tokenizer: str) -> Iterator[tuple[s
     # At full size on eight GPUs. On fewer, each holds as much of a model with fewer layers.
     gpus = min(8, torch.cuda.device_count())
     spread = {"resources": {"gpu": {"perNode": gpus}} if ON_GPU else {"nodes": 2}}
-    experts = (
-        QWEN3_30B
-        | {"num_hidden_layers": 6 * gpus}
-        | ({} if ON_GPU else {"num_experts": 8, "moe_intermediate_size": 32})
-    )
-    mixture = workload("llama3-8b", 4096, 32 * gpus, experts, **spread)
+    small = {} if ON_GPU else TOY | {"num_experts": 8, "moe_intermediate_size": 32}
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B | {"num_hidden_layers": 6 * gpus} | small))
+    mixture = workload("llama3-8b", 4096, 32 * gpus, **spread)
+    mixture["model"] = {"source": str(folder), "init": "random", "tokenizer": tokenizer}
     layouts = {"Trainmaster": {} if ON_GPU else {"expert": 2}} | (
         {} if gpus == 1 else {"Trainmaster, expert 1": {"expert": 1}}
     )
@@ -117,8 +117,8 @@ def main(
     text: Annotated[Path | None, typer.Option(help="Pre-train on this for 200 steps, to compare FP8's loss.")] = None,
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")] = TOKENIZER,
 ) -> None:
-    table = []
-    for name, entries, peers in contests(squad.resolve(), text and text.resolve(), tokenizer):
+    table, scratch = [], tempfile.TemporaryDirectory()
+    for name, entries, peers in contests(squad.resolve(), text and text.resolve(), tokenizer, Path(scratch.name)):
         if only and name not in only:
             continue
         results = []

@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from tests.support.jobs import job, manifest
+from tests.support.jobs import job, manifest, merged
 from tests.support.paths import ROOT, external
 from tests.unit.simulation import Simulation
 from trainmaster.api.documents import dump_documents
 from trainmaster.api.manifest import load_jobs
 from trainmaster.api.reasons import Failure
 from trainmaster.cli.main import app
+from trainmaster.planning.advice import admit
 from trainmaster.planning.gpus import CARDS
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
@@ -197,3 +198,62 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(spec, gibibytes, more):
     )
     assert (small is None) == (large is None)
     assert small is None or large.fits or not small.fits
+
+
+def of_the_hub(name, gpus, length=4096, **more):
+    settings = on(None, gpus, "h100-sxm") | {
+        "model": {"source": f"hf://{name}"},
+        "training": {"sequenceLength": length},
+    }
+    return Planner.of(job(**merged(settings, more)).spec)
+
+
+@pytest.mark.parametrize(
+    ("planner", "expected"),
+    [
+        (of_the_hub("Qwen/Qwen3-30B-A3B", 8), {"expert": 8}),
+        (of_the_hub("openai/gpt-oss-120b", 8, lora={}), {"expert": 8}),
+        (of_the_hub("meta-llama/Llama-3.1-8B", 8, 131_072), {"context": 2}),
+        (of_the_hub("meta-llama/Llama-3.1-8B", 8), {}),
+        (of_the_hub("meta-llama/Llama-3.1-8B", 1), {"offloadOptimizer": True}),
+        (of_the_hub("meta-llama/Llama-3.1-8B", 1, 131_072, lora={}), {"activationCheckpointing": "offloaded"}),
+        (of_the_hub("HuggingFaceTB/SmolLM2-135M", 8, 512, training={"globalBatchSize": 8}), {}),
+        (of_the_hub("gpt2", 8, 1024), {}),
+    ],
+)
+def test_it_splits_and_offloads_only_what_it_must(planner, expected):
+    plan, plain = admit(planner).plan.to_json(), dict.fromkeys(("tensor", "pipeline", "context", "expert"), 1)
+    expected = plain | {"engine": "fsdp2", "offloadOptimizer": False} | expected
+    assert {key: plan[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "changes", "words"),
+    [
+        ("Qwen/Qwen3-30B-A3B", 8, {"parallelism": {"expert": 3}}, "128 experts. Use 1, 2, 4 or 8."),
+        ("Qwen/Qwen3-30B-A3B", 6, {"parallelism": {"expert": 4}}, "6 ranks that hold a copy of the model. Use 1 or 2."),
+        (
+            "Qwen/Qwen2.5-7B",
+            8,
+            {"parallelism": {"engine": "fsdp2", "context": 8}},
+            "28 attention heads.* Use 1, 2 or 4.",
+        ),
+        ("Qwen/Qwen2.5-7B", 8, {"parallelism": {"expert": 2}}, "has no experts"),
+        ("openai/gpt-oss-20b", 8, {"parallelism": {"context": 2}}, "cannot be packed"),
+        (
+            "Qwen/Qwen2.5-7B",
+            8,
+            {"parallelism": {"pipeline": 2}, "optimizer": {"name": "muon"}},
+            "only the fsdp2 engine",
+        ),
+        (
+            "Qwen/Qwen3-4B",
+            1,
+            {"resources": {"gpu": {"memory": "48Gi"}, "memory": "32Gi"}},
+            "optimizer.name to adamw8bit",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_with_what_can(name, gpus, changes, words):
+    with pytest.raises(Failure, match=words):
+        admit(of_the_hub(name, gpus, **changes))

@@ -21,7 +21,8 @@ class TrialRecord(Record):
     settings: Json
     steps: int = 0
     score: float | None = None  # its last. One that is lost has none
-    problem: str | None = None  # why it is lost
+    reason: str | None = None  # why it is lost, in one word
+    problem: str | None = None
     less_the_best: Change | None = None  # at the last comparison that it took part in
     within_noise: bool | None = None
     seconds: float = 0.0  # of this job's steps
