@@ -312,3 +312,13 @@ def starve_experts(*numbers):
 
     adapted.run_experts = without_them
     experts.ALL_EXPERTS_FUNCTIONS.register(experts.GROUPED_EXPERTS, without_them)
+
+
+def count_calls(target, file):
+    """The file gets a character for each."""
+
+    def note():
+        with open(file, "a") as notes:
+            notes.write(".")
+
+    _intercept(target, None, None, note)

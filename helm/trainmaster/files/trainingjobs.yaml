@@ -118,6 +118,10 @@ spec:
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: "A tokenizer, or a folder with vocab.json and merges.txt. Default: the source's or preset's."
+                  imageProcessor:
+                    description: 'Overrides for the settings of its image processor, such as {do_image_splitting: false}.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   addTokens:
                     items:
                       maxLength: 256
@@ -613,6 +617,16 @@ spec:
                           maxItems: 64
                           type: array
                           description: Columns to leave out, by name.
+                        imageFolder:
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must not contain '..' as a folder; write the path out
+                            rule: "!self.matches('(^|/)[.][.](/|$)')"
+                          description: "What the rows' image paths are relative to. Default: the folder of each data file."
                         fileType:
                           enum:
                           - jsonl
@@ -742,6 +756,16 @@ spec:
                           maxItems: 64
                           type: array
                           description: Columns to leave out, by name.
+                        imageFolder:
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must not contain '..' as a folder; write the path out
+                            rule: "!self.matches('(^|/)[.][.](/|$)')"
+                          description: "What the rows' image paths are relative to. Default: the folder of each data file."
                         fileType:
                           enum:
                           - jsonl
@@ -823,6 +847,9 @@ spec:
                     maximum: 1
                   allowOverlap:
                     description: 'Score held-out rows even if training has them too, as in a test that a model can memorize. Default: false.'
+                    type: boolean
+                  fetchImageUrls:
+                    description: 'Download the images that rows name by an http or https URL. Default: false.'
                     type: boolean
                   mock:
                     description: 'Pre-train on random tokens, to measure speed. Default: false.'
@@ -1078,6 +1105,17 @@ spec:
                   compile:
                     type: boolean
                     description: 'Compile each block; on Megatron, its fused operations. Default: on with GPUs, off on CPU.'
+                  vision:
+                    description: 'Whether the vision tower and its projector are tuned too; with lora, by adapters. Default: frozen.'
+                    enum:
+                    - frozen
+                    - train
+                    type: string
+                  imageCache:
+                    description: 'Disk on each node for what a frozen tower makes of the images. 0 keeps nothing. Default: 8Gi.'
+                    minimum: 0
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(m|k|M|G|T|Ki|Mi|Gi|Ti)?$
+                    x-kubernetes-int-or-string: true
                   seed:
                     description: 'Seeds the order of examples, dropout and random weights. Default: 42.'
                     maximum: 4294967295
@@ -1788,6 +1826,10 @@ spec:
                     minimum: 0
                     type: integer
                     description: How often it was made smaller because memory ran out.
+                  images:
+                    minimum: 0
+                    type: integer
+                    description: Distinct images in the rows.
                   parameters:
                     minimum: 0
                     type: integer
@@ -2651,6 +2693,10 @@ spec:
                         minimum: 0
                         type: integer
                         description: How often it was made smaller because memory ran out.
+                      images:
+                        minimum: 0
+                        type: integer
+                        description: Distinct images in the rows.
                       parameters:
                         minimum: 0
                         type: integer

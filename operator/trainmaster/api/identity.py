@@ -31,6 +31,10 @@ def run_settings(spec: Spec) -> Json:
         entries |= {"sweep.metric": sweep_metric(spec), "sweep.stopEarly": sweep.stop_early}
     if spec.evaluation.task:
         entries["evaluation.task"] = spec.evaluation.task
+    if spec.training.vision == "train":
+        entries["training.vision"] = "train"
+    if spec.model.image_processor:
+        entries["model.imageProcessor"] = spec.model.image_processor
     if spec.model.add_tokens:
         entries["model.addTokens"] = spec.model.add_tokens
     if spec.prompt_learning:
@@ -55,6 +59,6 @@ def differences(before: Json, after: Json) -> str:
 
 def starting_identity(fingerprint: Json, precision: str) -> Json:
     """Without what makes no difference to the model before its first step. A new adapter adds nothing to it."""
-    of_steps = ("lora", "training.globalBatchSize", "optimizer.name")
+    of_steps = ("lora", "training.globalBatchSize", "training.vision", "optimizer.name")
     kept = {key: value for key, value in fingerprint.items() if key not in of_steps}
     return kept | {"training.precision": precision}

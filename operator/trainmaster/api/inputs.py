@@ -50,6 +50,9 @@ class Model(Section):
     tokenizer: InputLocation | None = Field(
         None, description="A tokenizer, or a folder with vocab.json and merges.txt. Default: the source's or preset's."
     )
+    image_processor: Json = Field(
+        {}, description="Overrides for the settings of its image processor, such as {do_image_splitting: false}."
+    )
     add_tokens: list[Name] | None = Field(
         None,
         min_length=1,
@@ -98,6 +101,9 @@ class DataSource(Section):
         {}, max_length=64, description="Column names, as ours: theirs. For example {prompt: question}."
     )
     ignore_columns: list[Name] | None = Field(None, max_length=64, description="Columns to leave out, by name.")
+    image_folder: InputLocation | None = Field(
+        None, description="What the rows' image paths are relative to. Default: the folder of each data file."
+    )
     file_type: FileType | None = Field(None, description="Default: told from each file's ending.")
     delimiter: str | None = Field(
         None, min_length=1, max_length=1, description="Between a table's cells. Default: told from its header."
@@ -137,6 +143,7 @@ class Data(Section):
     allow_overlap: bool = Field(
         False, description="Score held-out rows even if training has them too, as in a test that a model can memorize."
     )
+    fetch_image_urls: bool = Field(False, description="Download the images that rows name by an http or https URL.")
     mock: bool = Field(False, description="Pre-train on random tokens, to measure speed.")
     format: RowFormat | None = Field(None, description="The shape of a row. Default: told from the columns.")
     chat_template: str | None = Field(

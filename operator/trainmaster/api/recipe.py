@@ -6,7 +6,7 @@ from pydantic import Field
 
 from trainmaster.api.base import Rule, Section, at_most_one
 from trainmaster.api.locations import HubLocation, OutputLocation
-from trainmaster.api.units import Duration
+from trainmaster.api.units import Duration, Quantity
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "fp8-mixed"]
 Recomputation = Literal["none", "selective", "full", "offloaded"]
@@ -58,6 +58,12 @@ class Training(Section):
     )
     compile: bool | None = Field(
         None, description="Compile each block; on Megatron, its fused operations. Default: on with GPUs, off on CPU."
+    )
+    vision: Literal["frozen", "train"] = Field(
+        "frozen", description="Whether the vision tower and its projector are tuned too; with lora, by adapters."
+    )
+    image_cache: Quantity = Field(
+        "8Gi", description="Disk on each node for what a frozen tower makes of the images. 0 keeps nothing."
     )
     seed: int = Field(42, ge=0, le=2**32 - 1, description="Seeds the order of examples, dropout and random weights.")
 

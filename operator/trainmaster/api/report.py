@@ -100,6 +100,7 @@ class Plan(Record):
     checked: bool | None = Field(None, description="Whether its memory could be estimated, and so its fit checked.")
     why: ShortText | None = Field(None, description="Why this layout was chosen.")
     steps_down: Count | None = Field(None, description="How often it was made smaller because memory ran out.")
+    images: Count | None = Field(None, description="Distinct images in the rows.")
     parameters: Count | None = Field(None, description="Of the model. This and the rest need a known architecture.")
     trained_parameters: Count | None = Field(None, description="Those that get gradients.")
     memory_per_gpu: Word | None = Field(None, description="Estimated peak of the fullest rank.")

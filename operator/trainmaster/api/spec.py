@@ -164,7 +164,8 @@ class Spec(Section):
         return spec
 
     def inputs(self) -> list[Location]:
-        sources = [entry.source for entry in (*(self.data.train or ()), *(self.data.validation or ()))]
+        entries = (*(self.data.train or ()), *(self.data.validation or ()))
+        sources = [each for entry in entries for each in (entry.source, entry.image_folder) if each]
         other = self.reference_model[1] if self.reference_model else None
         sources += filter(None, [other and other.source, other and other.adapter])
         sources += filter(None, [self.data.template_location, *self.functions.values()])

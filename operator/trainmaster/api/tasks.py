@@ -10,6 +10,7 @@ class TaskKind:
     engines: tuple[Engine, ...] = ("fsdp2", "megatron")
     reads_documents: bool = False  # they are joined and cut, so that all examples have one length
     takes_encoders: bool = False
+    takes_images: bool = False
     classifies: bool = False  # the model ends in a head for labels, not for tokens
     examples_per_row: int = 1  # that one micro-batch must hold together
     has_row_formats: bool = True  # whether data.format chooses among them
@@ -23,7 +24,7 @@ class TaskKind:
 
 
 TASK_KINDS = {
-    "sft": TaskKind(),
+    "sft": TaskKind(takes_images=True),
     "pretrain": TaskKind(
         reads_documents=True,
         takes_encoders=True,
@@ -36,6 +37,7 @@ TASK_KINDS = {
     # Dropout would make the model differ from its own reference.
     "preference": TaskKind(
         engines=("fsdp2",),
+        takes_images=True,
         examples_per_row=2,
         has_row_formats=False,
         has_dropout=False,
@@ -43,7 +45,14 @@ TASK_KINDS = {
         learning_rate=1e-6,
         adapter_learning_rate=1e-5,
     ),
-    "grpo": TaskKind(engines=("fsdp2",), has_dropout=False, scores=(), learning_rate=1e-6, adapter_learning_rate=1e-5),
+    "grpo": TaskKind(
+        engines=("fsdp2",),
+        takes_images=True,
+        has_dropout=False,
+        scores=(),
+        learning_rate=1e-6,
+        adapter_learning_rate=1e-5,
+    ),
     "distill": TaskKind(engines=("fsdp2",), scores=("loss", "softLoss", "hardLoss")),
     "classify": TaskKind(
         engines=("fsdp2",),

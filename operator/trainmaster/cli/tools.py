@@ -1,6 +1,7 @@
 """The commands that work on data and models, through the trainer's libraries."""
 
 import json
+import sys
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import Annotated, Any
@@ -27,6 +28,7 @@ from trainmaster.cli.arguments import (
     read_volumes,
     require_extra,
 )
+from trainmaster.cli.pictures import picture
 
 app = typer.Typer()
 
@@ -85,6 +87,8 @@ def preview(
     for number, example in enumerate(found["examples"], start=1):
         more = "".join(f", {key} {example[key]}" for key in ("side", "label", "reference") if key in example)
         typer.secho(printable(f"Example {number}: {example['source']}, {example['tokens']} tokens{more}"), bold=True)
+        for image in example.get("images", ()):
+            typer.echo(picture(image) if sys.stdout.isatty() else "[image]")
         for segment in example["segments"]:
             text = printable(segment["text"])
             typer.echo(typer.style(f"\u27e6{text}\u27e7", fg="green") if segment["trained"] else text, nl=False)

@@ -132,8 +132,8 @@ class _ParameterCounts(NamedTuple):
         shape, frozen = work.shape, work.spec.freezes_model
         block = shape.block_matrices / layout.tensor + shape.block_vectors + work.block_adapter
         block -= work.quantized * (1 - _NF4_BYTES / work.number_bytes)  # counted as numbers of the model's format
-        root = shape.outside_blocks + work.prompt_parameters
-        beside = work.block_adapter, work.prompt_parameters + work.trained_tables
+        root = shape.outside_blocks + work.prompt_parameters + work.trained_in_towers
+        beside = work.block_adapter, work.prompt_parameters + work.trained_tables + work.trained_in_towers
         trained_block, trained_root = beside if frozen else (block, root)
         whole, trained = shape.layers * block + root, shape.layers * trained_block + trained_root
         largest = shape.largest_block / (shape.block_matrices + shape.block_vectors)
@@ -169,7 +169,9 @@ def _resting(work: Workload, choice: Choice) -> Footprint:
     """What an FSDP2 rank holds between two steps, and the size of its gradients."""
     size, shards = work.number_bytes, work.shards(choice.layout)
     held = _ParameterCounts.of(work, choice.layout)
-    weights = 4 * held.trained + size * (held.whole - held.trained + work.shape.towers)
+    # Ranks have different numbers of images, so a frozen tower that runs is whole on each.
+    towers = (work.shape.towers - work.trained_in_towers * (not work.spec.lora)) * (shards if work.images else 1)
+    weights = 4 * held.trained + size * (held.whole - held.trained + towers)
     weights += size * held.trained * bool(work.spec.grpo and work.spec.grpo.beta)  # as they started
     optimizer = 0 if choice.offload_optimizer and work.spec.resources.gpu else work.optimizer_bytes * held.trained
     return Footprint(weights / shards, 4 * held.trained / shards, optimizer / shards)
@@ -239,6 +241,13 @@ def _fsdp2(work: Workload, choice: Choice) -> list[Footprint]:
     ]
     # The embeddings' and the head's gradients are reduced together, last, through a whole fp32 copy.
     reducing = trained_root * (4 + max(size, 4 / shards * (shards > 1)))
+    if not unreduced:  # in the first block's backward pass, nearly all gradients exist
+        last = _activations(work, choice, 1)[1]
+        gradients = state.gradients - 4 * trained_root / shards * (micro_batches == 1)
+        moments.append(in_block._replace(gradients=gradients, activations=last, gathered=size * (root + block)))
+    if work.images:
+        in_tower = size * work.images.held_numbers(work.trained_in_towers > 0)
+        moments.append(state._replace(gathered=gathered, activations=in_tower, buffers=size * trained_root))
     if choice.offload_optimizer:  # each tensor's state comes to the GPU for its update
         largest = max(shape.embedding * work.trains_head, trained_block)
         moments.append(state._replace(optimizer=state.optimizer + max(4, work.optimizer_bytes) * largest / shards))

@@ -10,6 +10,7 @@ from trainmaster.api.scores import check_scores
 from trainmaster.api.spec import Spec
 from trainmaster.planning import choosing
 from trainmaster.planning.hardware import Hardware
+from trainmaster.planning.images import ImageLoad
 from trainmaster.planning.ineffective import ineffective_fields
 from trainmaster.planning.known_models import expected_shape
 from trainmaster.planning.layout import Layout
@@ -31,6 +32,7 @@ class Planner:
     hardware: Hardware
     typical_length: int | None = None  # of an example, once the data has been read
     teacher: Shape | None = None  # or a reward model
+    images: ImageLoad | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> "Planner":
@@ -63,7 +65,8 @@ class Planner:
         shape, teacher = self.shape, self.teacher if self.teacher and self.teacher.understood else None
         if self.spec.kind.classifies:  # it has no output embeddings of its own
             shape = replace(shape, config=shape.config | {"tie_word_embeddings": True})
-        return Workload(self.spec, shape, self.length, self.precision, self.typical_length or self.length, teacher)
+        typical = self.typical_length or self.length
+        return Workload(self.spec, shape, self.length, self.precision, typical, teacher, self.images)
 
     def _layouts(self) -> list[Layout]:
         return choosing.layouts_to_try(self.spec, self.shape, self.hardware, self.length)
@@ -102,6 +105,7 @@ class Planner:
         if steps_down:
             why = "The first plan ran out of memory, so this one takes less."
         plan = plan_of(spec, shape, self.hardware, choice, self.length, self.precision, why)
+        plan.images = self.images.count if self.images else None
         plan.rollouts = rollout_plan(spec, work, choice, self.hardware)
         verdict = add_estimates(plan, work, choice, self.hardware) if work else Verdict(plan)
         verdict.warnings.extend(ineffective_fields(spec))

@@ -69,6 +69,9 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
     flops = examples * training_flops(shape, frozen, length, length * work.target_share, length * length)
     if work.teacher:  # a forward pass is a third of a training one
         flops += examples * training_flops(work.teacher, False, length, length, length * length) / 3 * layout.tensor
+    if work.images:
+        rows = examples / per_row / work.answers_per_row
+        flops += rows * work.images.flops_per_row(shape.towers, work.trained_in_towers > 0) * layout.model_ranks
     if layout.engine == "fsdp2":  # every tensor rank computes the whole head
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
     busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from trainmaster.api.recipe import Precision, Recomputation
 from trainmaster.api.spec import Spec
+from trainmaster.planning.images import ImageLoad
 from trainmaster.planning.layout import Layout
 from trainmaster.planning.lora_names import ALL_LINEAR, selects, selects_experts
 from trainmaster.planning.measured import MeasuredShape
@@ -43,6 +44,7 @@ class Workload:
     precision: Precision
     typical_length: int
     teacher: Shape | None = None
+    images: ImageLoad | None = None
 
     @cached_property
     def number_bytes(self) -> int:
@@ -115,8 +117,21 @@ class Workload:
         if not self.spec.kind.trains:
             return 0
         if not self.spec.freezes_model:
-            return self.shape.parameters - self.shape.towers
-        return self.shape.layers * self.block_adapter + self.prompt_parameters + self.trained_tables
+            return self.shape.parameters - self.shape.towers + self.trained_in_towers
+        return (
+            self.shape.layers * self.block_adapter
+            + self.prompt_parameters
+            + self.trained_tables
+            + self.trained_in_towers
+        )
+
+    @cached_property
+    def trained_in_towers(self) -> int:
+        if not (self.images and self.spec.training.vision == "train" and self.spec.kind.trains):
+            return 0
+        if lora := self.spec.lora:
+            return lora.rank * self.images.layers * (10 * self.images.width + 2 * self.images.ffn)
+        return self.shape.towers
 
     @cached_property
     def optimizer_bytes(self) -> float:

@@ -32,6 +32,8 @@ def node_disk_bytes(spec: Spec, plan: Plan, pod: Json, has_model_cache: bool) ->
         total += max(amount(plan.checkpoint_size or 0) / (spec.resources.min_nodes or spec.resources.nodes), export)
     if spec.grpo and spec.grpo.uses_vllm and not syncs_adapters(spec):  # each version that vLLM may yet load
         total += (spec.grpo.rollouts.max_lag + 2) * _STORED_BYTES * (plan.parameters or 0)
+    if plan.images and spec.training.vision == "frozen" and _is_node_disk(pod, "TMPDIR"):
+        total += amount(spec.training.image_cache)
     return total and total + _SMALL_FILES
 
 

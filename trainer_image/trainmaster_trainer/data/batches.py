@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainmaster_trainer.data.examples import IGNORED, Example, Group
+from trainmaster_trainer.data.images.layout import BatchImages
 from trainmaster_trainer.data.trees import Forest
 
 # A rank with nothing to do must still join every collective.
@@ -32,6 +33,7 @@ class MicroBatch:
     key_lengths: tuple[int, ...] = ()
     paths: Sequence[np.ndarray] = ()
     per_target: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the examples', joined
+    images: BatchImages | None = None
 
     @property
     def is_forest(self) -> bool:
@@ -48,6 +50,7 @@ class MicroBatch:
 
     def _changed(self, change: Callable[[torch.Tensor], Any]) -> "MicroBatch":
         changed = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        changed |= {"images": self.images.changed(change)} if self.images else {}
         return replace(self, **changed, per_target={name: change(each) for name, each in self.per_target.items()})
 
     def pinned(self) -> "MicroBatch":

@@ -1,15 +1,18 @@
 """Turns a step's draws into this rank's micro-batches."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure
 from trainmaster_trainer.data.balancing import assign_packed, assign_padded
 from trainmaster_trainer.data.batches import MicroBatch, collate, collate_forest
 from trainmaster_trainer.data.examples import Group, GroupSize, SampleRef
+from trainmaster_trainer.data.images.layout import BatchImages
 from trainmaster_trainer.data.tree_balancing import assign_trees
 from trainmaster_trainer.data.trees import sorted_with_overlaps
 
@@ -55,9 +58,12 @@ class Batching:
     pinned: bool = False
     keeps_groups: bool = False
     keys_per_token: int = 0  # 0 if prefixes are not shared
+    load_images: Callable[[np.ndarray, Sequence[np.ndarray]], BatchImages | None] | None = None
 
     def collate(self, groups: Sequence[Group]) -> MicroBatch:
-        return collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
+        batch = collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
+        images = self.load_images and self.load_images(batch.tokens.numpy(), batch.example_places())
+        return replace(batch, tokens=batch.tokens.clamp(min=0), images=images) if images else batch
 
     def rank_batch(self, draws: Sequence[SampleRef]) -> RankBatch:
         if not draws:

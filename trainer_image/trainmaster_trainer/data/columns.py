@@ -120,7 +120,7 @@ def check_unread(row: Row, ignored: list[str] | None, task: str, has_an_answer: 
 def _advice(row: Row, lost: list[str], task: str, has_an_answer: bool) -> str:
     keys, first = set(map(column_key, lost)), _in_yaml(lost[0])
     if any(word in ("image", "images", "img", "audio", "video") for name in lost for word in _words(name)):
-        return "Only text can be trained on. "
+        return "A model that sees images reads a column named image or images. Sound and video cannot be trained on. "
     if any(_A_VERDICT.fullmatch(word) for name in lost for word in _words(name)):
         return "If it marks a wrong answer, remove such rows. "
     if task == "classify":

@@ -217,6 +217,8 @@ def _is_a_chat(row: Row, style: Style) -> bool:
     """Of a row with a prompt and a completion. Only a template has a place for earlier turns and tools."""
     if isinstance(row.nested("prompt"), list) or _holds_messages(row.get("completion")) or style.as_chats:
         return True
+    if row.images and style.has_template:
+        return True
     extras = ("system", "history", "tools") if style.has_template and style.reads_extras else ()
     return any(str(row.get(column) or "").strip() not in ("", "[]") for column in extras)
 

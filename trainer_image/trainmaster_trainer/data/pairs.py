@@ -35,7 +35,7 @@ def read_pair(row: Row, style: Style) -> list[Completion] | list[Conversation] |
             raise row.error("input must be an object with messages.")
         row, prompt = replace(row, values=row.values | given), given.get("messages")
     has_messages = isinstance(prompt, list) or any(isinstance(side, list | dict) for side in sides)
-    if has_messages or style.as_chats or (style.has_template and (row.has("system") or row.get("tools"))):
+    if has_messages or style.as_chats or (style.has_template and (row.has("system") or row.get("tools") or row.images)):
         return _chats(row, prompt, dict(zip(names, sides, strict=True)), style)
     answers = [row.as_text(side, name) for name, side in zip(names, sides, strict=True)]
     if not all(answer.strip() for answer in answers):

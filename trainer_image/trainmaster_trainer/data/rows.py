@@ -3,11 +3,12 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster_trainer.data.images.paths import ImagePaths
 
 MAX_ROW_LENGTH = 64 << 20
 MAX_ROW_DEPTH = 100
@@ -74,7 +75,9 @@ class Row:
     columns: Columns
     continued: bool = False  # a piece of a long text, whose rest is in the next row
     continues: bool = False  # and one whose beginning is in the row before
+    image_paths: ImagePaths | None = None
     note_to: Callable[["Row", str], None] = lambda *_: None
+    images: Mapping[int, Any] = field(default_factory=dict)  # the layout of each that its text marks, by its key
 
     def error(self, problem: str) -> Failure:
         return Failure(Reason.BAD_DATA, f"{self.origin}: {problem}".encode(errors="replace").decode())
@@ -156,7 +159,7 @@ class Row:
         return "" if value is None else getattr(value, "spelling", None) or str(value)
 
 
-def without_columns(rows: Iterable[Row], ignored: list[str] | None, field: str) -> Iterator[Row]:
+def without_columns(rows: Iterable[Row], ignored: list[str] | None, owner: str) -> Iterator[Row]:
     """A name that no row has is refused, since the column that was meant would be read."""
     # A key of a chat's turns, as in messages[].images, is never read, and is named only to say so.
     keys, found = {column_key(name): name for name in ignored or () if "[]." not in name}, set[str]()
@@ -167,7 +170,7 @@ def without_columns(rows: Iterable[Row], ignored: list[str] | None, field: str) 
         yield row
     for key in keys.keys() - found:
         raise Failure(
-            Reason.INVALID_SPEC, f"{field}.ignoreColumns: no row has a column {keys[key]}. Check its spelling."
+            Reason.INVALID_SPEC, f"{owner}.ignoreColumns: no row has a column {keys[key]}. Check its spelling."
         )
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from huggingface_hub import HfApi
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.files.folders import find_files
 from trainmaster_trainer.data.files.source import FileSource
+from trainmaster_trainer.data.images.paths import ImagePaths
 from trainmaster_trainer.data.rows import Columns, Row, without_columns
 from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.hub import hub_errors
@@ -50,6 +52,7 @@ class HubSource:
     entry: DataSource
     split: str
     commit: str
+    image_folder: StoragePath | None = None
 
     @property
     def _name(self) -> str:
@@ -61,7 +64,7 @@ class HubSource:
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         import datasets  # takes a second, which jobs on files need not pay
 
-        from trainmaster_trainer.data.files.columnar import rows_of
+        from trainmaster_trainer.data.files.columnar import rows_at_once, rows_of
 
         repository = Location.parse(self.entry.source).root
         with hub_errors(self.field, repository, Reason.DATA_NOT_FOUND):
@@ -74,8 +77,11 @@ class HubSource:
                     Reason.DATA_NOT_FOUND, f"{self.field}: {self._name}: {error} Check split and subset."
                 ) from error
         columns = Columns(self.entry.columns)
-        found = rows_of(table.with_format("arrow").iter(512), table.features.arrow_schema)
-        rows = (Row(values, f"{self._name}, {place}", columns) for place, values in found)
+        found = rows_of(table.with_format("arrow").iter(rows_at_once(schema := table.features.arrow_schema)), schema)
+        # A data set that keeps its images as files names them in the hub client's caches.
+        caches = [StoragePath(str(each), str(each)) for each in (HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE)]
+        paths = ImagePaths(self.image_folder or caches[0], (*filter(None, [self.image_folder]), *caches))
+        rows = (Row(values, f"{self._name}, {place}", columns, image_paths=paths) for place, values in found)
         yield from without_columns(rows, self.entry.ignore_columns, self.field)
 
 
@@ -84,6 +90,11 @@ def find_source(
 ) -> Source:
     """`pins` holds the commits that this run's branches had when it began, and gets those that it lacks."""
     location = Location.parse(entry.source)
+    if entry.image_folder and Location.parse(entry.image_folder).scheme == "hf":
+        raise Failure(
+            Reason.INVALID_SPEC, f"{field}.imageFolder: images are not read from the hub. Copy them to a claim."
+        )
+    images = locate(entry.image_folder, volumes) if entry.image_folder else None
     if location.scheme == "hf":
         if entry.format == "tokens":
             raise Failure(
@@ -93,7 +104,7 @@ def find_source(
         if pin not in pins:
             with hub_errors(field, location.root, Reason.DATA_NOT_FOUND):
                 pins[pin] = str(HfApi().dataset_info(location.root, revision=entry.revision).sha)
-        return HubSource(field, entry, entry.split or default_split, pins[pin])
+        return HubSource(field, entry, entry.split or default_split, pins[pin], images)
 
     prefix = entry.source.removesuffix(".bin").removesuffix(".idx")
     pair = [locate(f"{prefix}.{ending}", volumes) for ending in ("bin", "idx")]
@@ -101,4 +112,4 @@ def find_source(
         if missing := [file for file in pair if not file.exists()]:
             raise Failure(Reason.DATA_NOT_FOUND, f"{field}.source: {describe_missing(missing[0])} Fix the path.")
         return TokenSource(field, prefix, *pair)
-    return FileSource(field, entry, find_files(entry, field, default_split, volumes))
+    return FileSource(field, entry, find_files(entry, field, default_split, volumes), images)

@@ -12,10 +12,13 @@ import xxhash
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.data.examples import REJECTED, Example, Group, GroupSize, Size
+from trainmaster_trainer.models.images.library import ImageWriter, runs_of
 
 # `ends` has the end of each sequence among the tokens, and `groups` the end of each group among the sequences.
 FILES = {"tokens": np.uint32, "trained": np.bool_, "ends": np.int64, "labels": np.int32, "groups": np.int64}
 _NO_LABEL = -1
+# An image's key does not fit `tokens`. This file has each stretch of one: its start among the tokens, its end, the key.
+_IMAGE_RUNS = "image_runs"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
             columns["ends"].append(len(columns["tokens"]))
             columns["labels"].append(_NO_LABEL if each.label is None else each.label)
         columns["groups"].append(len(columns["labels"]))
+    if (tokens := np.array(columns["tokens"], np.int64)).min(initial=0) < 0:
+        runs = [(start, end, tokens[start]) for start, end in runs_of(tokens)]
+        (folder / _IMAGE_RUNS).write_bytes(np.array(runs, np.int64).tobytes())
+        columns["tokens"] = tokens.clip(0).tolist()
     for name, values in columns.items():
         (folder / name).write_bytes(np.array(values, FILES[name]).tobytes())
     if answers:
@@ -62,7 +69,13 @@ def join_stores(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
         last, groups, answers = {"ends": 0, "groups": 0}, 0, dict[int, list[str]]()
         for name in last:
             files[name].write(np.zeros(1, FILES[name]).tobytes())
+        images = ImageWriter(folder)
         for part in parts:
+            images.add_all(part)
+            if _IMAGE_RUNS in part:
+                runs = np.frombuffer(part[_IMAGE_RUNS], np.int64).reshape(-1, 3)
+                with (folder / _IMAGE_RUNS).open("ab") as file:
+                    file.write((runs + np.array([last["ends"], last["ends"], 0])).tobytes())
             answers |= {groups + int(number): each for number, each in json.loads(part.get("answers", "{}")).items()}
             if "rows" in part:
                 with (folder / "rows").open("ab") as rows:
@@ -84,6 +97,8 @@ class StoredExamples:
             np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()
         )
         self._answers = json.loads((folder / "answers").read_bytes()) if (folder / "answers").exists() else {}
+        runs = np.fromfile(folder / _IMAGE_RUNS, np.int64) if (folder / _IMAGE_RUNS).exists() else np.empty(0, np.int64)
+        self._run_starts, self._run_ends, self._run_keys = runs.reshape(-1, 3).T.copy()
         self._rows, self._row_ends = folder / "rows", None
         if self._rows.exists():
             with self._rows.open("rb") as lines:
@@ -96,6 +111,16 @@ class StoredExamples:
             lines.seek(self._row_ends[index])
             return json.loads(lines.readline())
 
+    def _sequence(self, number: int) -> np.ndarray:
+        start, end = self._ends[number : number + 2]
+        if not len(self._run_keys):
+            return self._tokens[start:end]
+        runs = range(np.searchsorted(self._run_ends, start, side="right"), np.searchsorted(self._run_starts, end))
+        tokens = self._tokens[start:end].astype(np.int64) if runs else self._tokens[start:end]
+        for run in runs:
+            tokens[max(0, self._run_starts[run] - start) : self._run_ends[run] - start] = self._run_keys[run]
+        return tokens
+
     def __len__(self) -> int:
         return len(self._groups) - 1
 
@@ -104,7 +129,7 @@ class StoredExamples:
         found = []
         for number in range(*self._groups[index : index + 2]):
             span, label = slice(*self._ends[number : number + 2]), int(self._labels[number])
-            found.append((self._tokens[span], self._trained[span], None if label == _NO_LABEL else label))
+            found.append((self._sequence(number), self._trained[span], None if label == _NO_LABEL else label))
         return found
 
     def row_keys(self) -> np.ndarray:
@@ -112,7 +137,7 @@ class StoredExamples:
         keys = np.empty(len(self), np.uint64)
         for index, (first, end) in enumerate(itertools.pairwise(self._groups.tolist())):
             last = next((each for each in range(end - 1, first, -1) if self._labels[each] != REJECTED), first)
-            keys[index] = xxhash.xxh3_64_intdigest(self._tokens[self._ends[last] : self._ends[last + 1]].data)
+            keys[index] = xxhash.xxh3_64_intdigest(self._sequence(last).data)
         return keys
 
     def size(self, index: int, epoch: int) -> GroupSize:

@@ -37,7 +37,7 @@ class Tally(Record):
         for row in rows:
             if len(row.columns.seen) < _MOST_NAMES:
                 row.columns.seen.update(dict.fromkeys(row.values))
-            yield Row(row.values, row.origin, row.columns, row.continued, row.continues, self.note)
+            yield Row(row.values, row.origin, row.columns, row.continued, row.continues, row.image_paths, self.note)
         if row:
             names = (name for name in row.columns.seen if name not in row.columns.used)
             self.unused_columns, self.used_columns = _storable(names), _storable(sorted(row.columns.used))

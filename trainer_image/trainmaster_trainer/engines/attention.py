@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 from transformers.integrations import sdpa_attention
 
+from trainmaster_trainer.data.images.layout import BatchImages
 from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.efficient_attention import efficient_attention
 
@@ -39,6 +40,8 @@ class Pack:
     longest: torch.Tensor  # empty. Its first size is the value: a compiled block would specialize on a number
     keys: "GatheredKeys | None" = None
     context: ContextGroup | None = None  # the ranks that its tokens are spread over
+    images: "Pack | None" = None  # if an image's tokens see all of it: a forest of those, whose keys are the pack's
+    image_places: torch.Tensor | None = None
 
     @classmethod
     def of(cls, lengths: tuple[int, ...], limit: int, device: torch.device, kernel: VarlenKernel | None) -> "Pack":
@@ -51,6 +54,16 @@ class Pack:
         runs = Pack.of(key_lengths, self.limit, key_places.device, self.kernel)
         keys = GatheredKeys(key_lengths, key_places, runs.boundaries, runs.host_boundaries, runs.longest)
         return replace(self, is_even=False, keys=keys)
+
+    def tensors(self) -> list[torch.Tensor]:
+        own = filter(torch.is_tensor, (*vars(self).values(), *(vars(self.keys).values() if self.keys else ())))
+        return [*own, *(self.images.tensors() if self.images else ())]
+
+    def with_images(self, images: BatchImages | None) -> "Pack":
+        if images is None or images.key_places is None:
+            return self
+        inner = Pack.of(images.lengths, self.limit, images.places.device, self.kernel)
+        return replace(self, images=inner.as_forest(images.key_lengths, images.key_places), image_places=images.places)
 
 
 @dataclass(frozen=True)
@@ -82,10 +95,13 @@ def _dense(
 ) -> torch.Tensor:
     length, earlier, mask = key.shape[2], key.shape[2] - query.shape[2], None
     has_window = window and length > window
-    if 0 < 4 * earlier < length and not has_window:  # the causal kernel skips half the scores, and a mask none
+    if (
+        causal and 0 < 4 * earlier < length and not has_window
+    ):  # the causal kernel skips half the scores, and a mask none
         return _dense(F.pad(query, (0, 0, earlier, 0)), key, value, causal, None, **options)[:, earlier:]
-    if earlier or has_window:
-        mask = torch.ones(length - earlier, length, dtype=torch.bool, device=query.device).tril(earlier)
+    if (earlier and causal) or has_window:
+        mask = torch.ones(length - earlier, length, dtype=torch.bool, device=query.device)
+        mask = mask.tril(earlier) if causal else mask
         mask = mask.triu(earlier + 1 - window) if window else mask
     if query.is_cuda and not _takes_grouped_keys(mask, key, value):
         key, value = _ungrouped(query, key, value)
@@ -154,9 +170,29 @@ def attend(
     scale: float | None,
 ) -> torch.Tensor:
     """Takes (1, heads, tokens, size) and gives (1, tokens, heads, size)."""
-    options = {"dropout_p": dropout, "scale": scale}
     if pack is None:
-        return _dense(query, key, value, causal, window, **options)
+        return _dense(query, key, value, causal, window, dropout_p=dropout, scale=scale)
+    output = _within_pack(query, key, value, pack, causal, window, dropout, scale)
+    if pack.images is None or pack.image_places is None:
+        return output
+    # An image's tokens are computed again, with all of it in sight.
+    again = _within_pack(
+        query.index_select(2, pack.image_places), key, value, pack.images, False, window, dropout, scale
+    )
+    return output.index_copy(1, pack.image_places, again)
+
+
+def _within_pack(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pack: Pack,
+    causal: bool,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    options = {"dropout_p": dropout, "scale": scale}
     window, kernel = window if window and window < pack.limit else None, pack.kernel
     if kernel and max(query.shape[-1], value.shape[-1]) > _LARGEST_FLASH_HEAD:
         kernel = "efficient"

@@ -12,6 +12,8 @@ from trainmaster_trainer.evaluation.scorers import Scorers
 from trainmaster_trainer.output.scores import digest
 from trainmaster_trainer.sampling.plain import greedy_settings
 
+_SAMPLES_WITH_PICTURES = 20  # those that the report shows
+
 
 @dataclass
 class AnswerEvaluator(Evaluator):
@@ -33,15 +35,17 @@ class AnswerEvaluator(Evaluator):
         return (generation.settings.max_examples, generation.questions.most_tokens), weights, *filter(None, more)
 
     def measure(self, when: str, weights: Weights, key: str) -> Json:
-        generation, decode = self.generation, self.generation.model.tokenizer.decode
+        generation, model = self.generation, self.generation.model
         whose = f", as the model was {when} training" * generation.results.spec.kind.trains
         generation.results.reporter.say(f"Writing {len(self._asked)} answers to held-out rows{whose}")
         written = generation.answers(weights, key)
         others = self.file.samples if len(self.file.samples) == len(written) else [{}] * len(written)
         self.file.samples = [
-            other | {"prompt": decode(question.prompt), "expected": question.right[0], when: text}
+            other | {"prompt": model.shown(question.prompt), "expected": question.right[0], when: text}
             for other, question, (text, _) in zip(others, self._asked, written, strict=True)
         ]
+        for sample, question in zip(self.file.samples[:_SAMPLES_WITH_PICTURES], self._asked, strict=False):
+            sample |= {"images": model.images.thumbnails(question.prompt)[:4]} if model.images else {}
         return self.reuse(when, {"cut": sum(is_cut for _, is_cut in written)})
 
     def reuse(self, when: str, stored: Json) -> Json:

@@ -12,6 +12,7 @@ import torch
 
 from trainmaster.api.evaluation import Generate
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.evaluation.base import Weights
 from trainmaster_trainer.evaluation.questions import Questions, batches_of
 from trainmaster_trainer.output.cache import cached, find_cached
@@ -89,7 +90,11 @@ class Generation:
         def sampler() -> Sampler:
             self.results.make_room()
             free_memory()
-            return Sampler(weights.load(self.results, is_sharded), stops, settings, is_sharded)
+            module = weights.load(self.results, is_sharded)
+            images = ImageInputs(module, self.model, self.results.spec) if self.model.images else None
+            if images and not is_sharded:
+                images.keep_features()
+            return Sampler(module, stops, settings, is_sharded, images)
 
         def part(numbers: range) -> list[Answer]:
             name = digest(key, numbers.start, "with cuts")

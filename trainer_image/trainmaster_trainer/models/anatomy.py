@@ -31,12 +31,12 @@ def find_blocks(model: Any) -> list[torch.nn.Module]:
     return [block for blocks in lists.values() for block in blocks if any(block.children())]
 
 
-def linear_layers(model: Any) -> dict[str, Any]:
+def linear_layers(model: Any, in_towers: bool = False) -> dict[str, Any]:
     """Those that another layer can stand in for: not the head, nor a router that also chooses."""
     head, uncalled = model.get_output_embeddings(), family_of(model.config).reads_weights_of
     return {
         name: module
-        for name, module in text_modules(model).items()
+        for name, module in (dict(model.named_modules()) if in_towers else text_modules(model)).items()
         if isinstance(module, torch.nn.Linear | Conv1D)
         and module is not head
         and "Router" not in type(module).__name__

@@ -20,6 +20,10 @@ def read_chat_template(files: ModelFiles) -> str:
         raise Failure(
             Reason.DATA_NOT_FOUND, f"{_FIELD}: it has no Jinja in it, so it is a location. {describe_missing(file)}"
         )
+    return read_template_file(file)
+
+
+def read_template_file(file: StoragePath) -> str:
     try:
         with file.open() as content:
             text = content.read(_MOST_BYTES).decode("utf-8-sig").replace("\r\n", "\n")

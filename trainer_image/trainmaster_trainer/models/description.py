@@ -1,12 +1,14 @@
 """Everything about a model but its weights."""
 
 import copy
+import itertools
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers import masking_utils
@@ -19,12 +21,16 @@ from trainmaster.planning.measured import MeasuredShape
 from trainmaster.planning.plan import DEFAULT_SEQUENCE_LENGTH
 from trainmaster.planning.shapes import Shape
 from trainmaster_trainer.models.anatomy import expert_modules
+from trainmaster_trainer.models.chat_template import read_template_file
 from trainmaster_trainer.models.config import load_config
 from trainmaster_trainer.models.experts import GROUPED_EXPERTS
 from trainmaster_trainer.models.families import Family, family_of
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.images.library import ImageLibrary
+from trainmaster_trainer.models.images.processor import ImageProcessor
 from trainmaster_trainer.models.measuring import measure
 from trainmaster_trainer.models.tokenizer import add_tokens, load_tokenizer
+from trainmaster_trainer.storage.paths import StoragePath
 
 _WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model whose config names none
 
@@ -61,6 +67,9 @@ class ModelDescription:
     balancing_weight: float = 0.0  # of the experts' balancing loss
     turns_thinking_on: bool = False  # most of the rows do
     exported_template: Any = None  # the chat template, if it must be changed to prompt as training does
+    image_processor: ImageProcessor | None = None  # if this job may have images
+    images: ImageLibrary | None = None  # if its rows have some
+    tunes_towers: bool = False
 
     @property
     def text_config(self) -> Any:
@@ -106,6 +115,16 @@ class ModelDescription:
     @property
     def writes_text(self) -> bool:
         return not (self.is_encoder or self.classifies)
+
+    def shown(self, tokens: Any) -> str:
+        """As text, with one image token for each stretch of an image's."""
+        runs = itertools.groupby(np.asarray(tokens).tolist(), lambda token: min(token, 0))
+        own = [each for key, run in runs for each in ([self.config.image_token_id] if key else run)]
+        return (
+            self.tokenizer.decode(own, clean_up_tokenization_spaces=False)
+            if self.images
+            else self.tokenizer.decode(tokens)
+        )
 
     def require_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -189,6 +208,19 @@ def describe_model(
         )
     model.check_builds(spec.model.config)
     return model
+
+
+def with_image_processor(spec: Spec, model: ModelDescription) -> ModelDescription:
+    """Such a model is prompted through its processor, whose chat template may not be the tokenizer's."""
+    if not (model.family.sees_images and spec.kind.takes_images and (folder := model.origin.folder)):
+        return model
+    origin, file = model.origin, folder / "chat_template.json"
+    if file.exists() and not spec.data.chat_template and origin.tokenizer_folder == folder:
+        model.tokenizer.chat_template = read_template_file(StoragePath(str(file), spec.model.source or ""))
+        origin = replace(origin, chat_template=model.tokenizer.chat_template)
+    return replace(
+        model, origin=origin, image_processor=ImageProcessor(folder, model.config, spec.model.image_processor)
+    )
 
 
 def balancing_weight(config: Any) -> float:

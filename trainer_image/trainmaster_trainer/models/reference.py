@@ -57,7 +57,13 @@ def describe_reference(spec: Spec, model: ModelDescription, files: ModelFiles) -
             f"{files.field}: {files.location} has another vocabulary than the model: {difference}. "
             "Use a model with the same tokenizer.",
         )
-    return replace(reference, tokenizer=model.tokenizer)
+    if model.images and getattr(reference.config, "vision_config", None) != model.config.vision_config:
+        raise Failure(
+            Reason.INVALID_SPEC,
+            f"{files.field}: the rows have images, and {files.location} has another vision tower than the model. "
+            "Use a model with the same one.",
+        )
+    return replace(reference, tokenizer=model.tokenizer, images=model.images)
 
 
 def _vocabulary_difference(model: ModelDescription, reference: ModelDescription) -> str | None:

@@ -68,12 +68,22 @@ def write_config(folder: Path, model: ModelDescription, dtype: torch.dtype) -> N
 def write_text_settings(folder: Path, model: ModelDescription) -> None:
     """The tokenizer, and generation settings that stop where training taught the model to."""
     _copy(model.origin.folder, folder, _OF_A_MODEL if model.writes_text else _OF_A_MODEL[:1])
+    if model.image_processor and model.image_processor.overrides:
+        _write_image_processor(folder, model.image_processor.overrides)
     if model.tokenizer is not None:
         _write_tokenizer(folder, model)
     if model.classifies:  # for an adapter, which has no config.json
         (folder / "labels.json").write_text(json.dumps(list(model.config.id2label.values())))
     if model.writes_text:
         _write_generation(folder / "generation_config.json", model)
+
+
+def _write_image_processor(folder: Path, overrides: Json) -> None:
+    """Its settings are in a file of their own, or in the whole processor's."""
+    if (own := folder / "preprocessor_config.json").exists():
+        _update(own, _read(own) | overrides)
+    if "image_processor" in (whole := _read(file := folder / "processor_config.json")):
+        _update(file, whole | {"image_processor": whole["image_processor"] | overrides})
 
 
 def _write_tokenizer(folder: Path, model: ModelDescription) -> None:

@@ -137,11 +137,13 @@ class RolloutBatches:
         """The first row's best and worst answer."""
         rewards, texts = scored.totals[0], self.rewards.texts(answers)
         prompt, order = (
-            self.rewards.model.tokenizer.decode(row.tokens)[-_SAMPLE_CHARACTERS:],
+            self.rewards.model.shown(row.tokens)[-_SAMPLE_CHARACTERS:],
             np.argsort(np.nan_to_num(rewards)),
         )
+        images = {"images": library.thumbnails(row.tokens)[:1]} if (library := self.rewards.model.images) else {}
         return [
-            {"prompt": prompt, "answer": texts[each][:_SAMPLE_CHARACTERS], "reward": _mean(rewards[each : each + 1])}
+            images
+            | {"prompt": prompt, "answer": texts[each][:_SAMPLE_CHARACTERS], "reward": _mean(rewards[each : each + 1])}
             | {"extras": {name: values[each] for name, values in scored.extras[0].items() if len(values) == len(texts)}}
             for each in (order[-1], order[0])
         ]

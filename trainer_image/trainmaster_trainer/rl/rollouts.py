@@ -9,6 +9,7 @@ import torch
 
 from trainmaster_trainer.data.balancing import balance
 from trainmaster_trainer.engines.base import PolicyEngine
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.weights import assign, tied_groups
 from trainmaster_trainer.runtime.stopping import Stopped, StopRequest
 from trainmaster_trainer.runtime.world import World
@@ -59,12 +60,16 @@ class BuiltinRollouts:
     stop: StopRequest
     say: Callable[[str], None]
     is_trainers_own: bool
+    images: ImageInputs | None = None
+    has_frozen_tower: bool = True
 
     lag = 0
 
     def __post_init__(self) -> None:
         with self._with_weights():
-            self.sampler = Sampler(self.module, self.stops)
+            self.sampler = Sampler(self.module, self.stops, images=self.images)
+            if self.images and self.has_frozen_tower:
+                self.images.keep_features()
         if self.sampler.why_plain:
             self.say(f"Answers are written by transformers' generate, which is slower: {self.sampler.why_plain}.")
 

@@ -13,7 +13,7 @@ from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
 from trainmaster_trainer.functions.source import FunctionSource
-from trainmaster_trainer.models.description import ModelDescription, describe_model
+from trainmaster_trainer.models.description import ModelDescription, describe_model, with_image_processor
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.reference import describe_reference
 from trainmaster_trainer.objectives.balancing import with_balancing
@@ -82,6 +82,7 @@ class Identity:
         model = describe_model(spec, folder, self.tokenizer, self.chat_template)
         if self.is_earlier_run:
             return model
+        model = with_image_processor(spec, model)
         if self.earlier_adapter:
             model = inherit(model, self.earlier_adapter, has_stated_template=bool(spec.data.chat_template))
         return with_balancing(spec, model)
@@ -118,6 +119,7 @@ class Identity:
                 if spec.scored_task == "grpo"
                 else ()
             ),
+            *filter(None, [spec.model.image_processor, spec.data.fetch_image_urls]),
             *(spec.model.add_tokens or ()),
             *(spec.data.labels or ()),
             *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),

@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.data import pairs
 from trainmaster_trainer.data.files.folders import PROGRAM, UNKNOWN_TYPE
 from trainmaster_trainer.data.files.source import FileSource
+from trainmaster_trainer.data.formats import shapes_of
+from trainmaster_trainer.data.images.reading import digest_of_images
 from trainmaster_trainer.data.rows import column_key
 from trainmaster_trainer.data.sources import HubSource, Source, find_source
 from trainmaster_trainer.data.tally import Tally
@@ -65,6 +68,16 @@ def find_inputs(
         return inputs
     _check_left_out(inputs, spec)
     return inputs if spec.data.allow_overlap else [_without_validation_files(item, inputs, spec) for item in inputs]
+
+
+def with_images(item: Input, digests: Digests) -> Input:
+    """The files that its rows name are part of its content."""
+    if not (isinstance(item.source, FileSource) or item.entry.image_folder):
+        return item
+    digest = digest_of_images(
+        item.source.rows([*shapes_of(item.entry.format), *pairs.SHAPES, ("prompt",), ("instruction",)]), digests
+    )
+    return replace(item, contents=item.contents | {f"the images of {item.entry.source}": digest}) if digest else item
 
 
 def _check_left_out(inputs: list[Input], spec: Spec) -> None:

@@ -10,7 +10,7 @@ from trainmaster_trainer.functions.source import FunctionSource
 from trainmaster_trainer.models.chat_template import read_chat_template
 from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.run.identity import Identity
-from trainmaster_trainer.run.inputs import find_inputs
+from trainmaster_trainer.run.inputs import find_inputs, with_images
 from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.locations import locate
 
@@ -31,12 +31,20 @@ def find_model(spec: Spec, volumes: dict[str, str], pins: dict[str, str]) -> Mod
     return _pinned("model.source", location, spec.model.revision, volumes, pins) if location else None
 
 
+def _has_vision_tower(model: ModelFiles) -> bool:
+    """A config that is missing or broken is named when it is loaded."""
+    config = model.fetch_description() / "config.json"
+    return config.exists() and b'"vision_config"' in config.read_bytes()
+
+
 def find_identity(
     spec: Spec, volumes: dict[str, str], earlier_pins: dict[str, str], digests: Digests, is_earlier_run: bool = False
 ) -> Identity:
     pins, preset = dict(earlier_pins), spec.model.preset
     inputs = find_inputs(spec, volumes, pins, digests, is_earlier_run)
     model = tokenizer = find_model(spec, volumes, pins)
+    if model and spec.kind.takes_images and not is_earlier_run and _has_vision_tower(model):
+        inputs = [with_images(item, digests) for item in inputs]
     contents = {"model.source": model.identity(digests)} if model else {"model.preset": str(preset)}
     needs_tokenizer = any(not isinstance(item.source, TokenSource) or str(preset).startswith("bert") for item in inputs)
     default = PRESETS[preset].tokenizer if preset and not model and needs_tokenizer else None

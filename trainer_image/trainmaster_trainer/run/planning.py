@@ -52,7 +52,11 @@ def first_plan(
         spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"expert": 1})})
     teacher = reference.shape if reference and spec.resident_model else None
     planner = Planner(
-        spec.model_copy(update={"training": training}), model.shape, _hardware(spec, world), teacher=teacher
+        spec.model_copy(update={"training": training}),
+        model.shape,
+        _hardware(spec, world),
+        teacher=teacher,
+        images=model.images.load if model.images else None,
     )
     plan = admit(planner.keeping(engine) if engine else planner).plan
     check_torch(spec, plan)

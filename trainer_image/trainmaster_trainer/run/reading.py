@@ -54,9 +54,22 @@ def main_role(spec: Spec) -> str:
     return "train" if spec.kind.trains else "validation"
 
 
+def _check_images(spec: Spec, model: ModelDescription) -> None:
+    if model.images and spec.grpo and spec.grpo.uses_vllm:
+        problem = "grpo.rollouts.engine: the rows have images, which only the built-in sampler takes. Leave it out"
+    elif model.images and spec.grpo and spec.reference_model:
+        problem = f"{spec.reference_model[0]}: a reward model is shown no images. Use a metric or a function"
+    elif not model.images and spec.training.vision == "train" and spec.kind.trains:
+        problem = "training.vision: no row has an image, so the tower would learn nothing. Leave it out"
+    else:
+        return
+    raise Failure(Reason.INVALID_SPEC, f"spec.{problem}.")
+
+
 def fit_model(spec: Spec, task: Task, model: ModelDescription, loaded: Sequence[Loaded]) -> ModelDescription:
     """With what the rows decide: its length, its classes, and how its export must prompt."""
     model = task.model_for(model, datasets_of(loaded, main_role(spec)), datasets_of(loaded, "validation"))
+    _check_images(spec, model)
     tallies = [each.tally for each in loaded]
     if not (spec.training.sequence_length or spec.kind.reads_documents):
         longest = (

@@ -3,6 +3,7 @@
 from trainmaster_trainer.data.chats.tokenizer import answer_stops
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import COMPUTE_DTYPES, Engine, PolicyEngine
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.packing import rope_depends_on_length
 from trainmaster_trainer.rl.batches import RolloutBatches
 from trainmaster_trainer.rl.reward_model import RewardModel
@@ -29,8 +30,19 @@ def _rollouts(run: Run, engine: PolicyEngine) -> RolloutEngine:
     tokens = rows * (length + (settings.generations - 1) * min(settings.max_new_tokens, length))
     # The sampler computes in 16 bits, and cannot know how long an answer will become.
     is_exact = plan.precision != "fp8-mixed" and not rope_depends_on_length(model.text_config, length)
+    images = ImageInputs(module, model, job.spec) if model.images else None
     return BuiltinRollouts(
-        engine, module, stops, tokens, rows * settings.generations, world, run.stop, run.reporter.say, is_exact
+        engine,
+        module,
+        stops,
+        tokens,
+        rows * settings.generations,
+        world,
+        run.stop,
+        run.reporter.say,
+        is_exact,
+        images,
+        not model.tunes_towers,
     )
 
 

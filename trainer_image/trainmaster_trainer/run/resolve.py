@@ -47,8 +47,12 @@ class ResolvedJob:
             raise different_run(root, f"the content of {changed}")
 
     def with_model(self, model: ModelDescription, world: World) -> "ResolvedJob":
-        """Planned anew, if the rows have decided its length or its classes."""
-        if model.sequence_length == self.model.sequence_length and model.config is self.model.config:
+        """Planned anew, if the rows have decided its length or its classes, or have images."""
+        if (
+            model.sequence_length == self.model.sequence_length
+            and model.config is self.model.config
+            and not model.images
+        ):
             return replace(self, model=model)
         return _planned(self.spec, self.identity, self.earlier, model, world)
 

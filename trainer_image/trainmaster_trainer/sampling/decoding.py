@@ -2,14 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainmaster.planning.memory import PROMPT_TOKENS_AT_ONCE
+from trainmaster_trainer.data.images.layout import grid_positions
 from trainmaster_trainer.data.trees import Forest
 from trainmaster_trainer.engines.attention import Pack, varlen_kernel
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.sampling.base import Answer, Request
 from trainmaster_trainer.sampling.cache import KeyValueCache, NextTokens, ReadingPrompts
@@ -32,14 +35,27 @@ def _stretches(lengths: Sequence[int]) -> Iterator[slice]:
 class Decoding:
     """`step` changes tensors in place and reads none, so a CUDA graph can replay it until `drop` or `grow`."""
 
-    def __init__(self, module: Any, requests: Sequence[Request], temperature: float, stops: Sequence[int]) -> None:
+    def __init__(
+        self,
+        module: Any,
+        requests: Sequence[Request],
+        temperature: float,
+        stops: Sequence[int],
+        images: ImageInputs | None = None,
+    ) -> None:
+        self._images = images
         self._module, self._requests, self._temperature, self._stops = module, requests, temperature, stops
         self._device, width = module.get_input_embeddings().weight.device, len(requests[0].seeds)
         lengths, self.most_tokens = [len(each.prompt) for each in requests], max(each.most_tokens for each in requests)
         self.cache = KeyValueCache(self._tensor(lengths), max(lengths), width)
         self._grid = list(range(len(requests) * width))  # each unfinished answer's place in it
-        # Of each unfinished answer: its number, its seed, its prompt's length, its limit, and its last token.
-        facts = [(seed, len(each.prompt), each.most_tokens, 0) for each in requests for seed in each.seeds]
+        # Of each unfinished answer: its number, its seed, its first position, its limit, and its last token.
+        starts = list(map(self._first_position, requests))
+        facts = [
+            (seed, start, each.most_tokens, 0)
+            for each, start in zip(requests, starts, strict=True)
+            for seed in each.seeds
+        ]
         self._unfinished = self._tensor([self._grid, *zip(*facts, strict=True)])
         self._slots, self._stop_tokens = self._tensor(self._grid), self._tensor([*stops, -1])
         self.ended = torch.zeros(len(facts), dtype=torch.bool, device=self._device)
@@ -48,6 +64,11 @@ class Decoding:
         self._written = torch.zeros(len(facts), self.most_tokens, 3, device=self._device)
         first_logits = torch.cat([self._read(rows) for rows in _stretches(lengths)])
         self._write(first_logits[:, None].expand(-1, width, -1).flatten(0, 1))
+
+    def _first_position(self, request: Request) -> int:
+        if self._images and self._images.family.has_grid_positions:
+            return int(grid_positions(np.array(request.prompt), self._images.library).max()) + 1
+        return len(request.prompt)
 
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(self._device, non_blocking=True)
@@ -61,13 +82,16 @@ class Decoding:
         pack = pack.as_forest(tuple(map(len, forest.branches)), self._tensor(np.concatenate(forest.branches)))
         places = self._tensor([np.pad(path, (longest - len(path), 0)) for path in forest.paths])
         liveness.tick()
-        return self._module(
-            input_ids=self._tensor(forest.tokens)[None],
-            position_ids=self._tensor(forest.positions)[None],
-            use_cache=False,
-            logits_to_keep=places[:, -1],
-            step=ReadingPrompts(self.cache, pack, rows, places),
-        ).logits[0]
+        tokens = self._tensor(forest.tokens.clip(0))[None]
+        images = self._images.load(forest.tokens[None], forest.paths) if self._images else None
+        images = images.changed(lambda each: each.to(self._device, non_blocking=True)) if images else None
+        with self._images.embedded(tokens, images) if self._images else nullcontext({"input_ids": tokens}) as inputs:
+            return self._module(
+                **{"position_ids": self._tensor(forest.positions)[None]} | inputs,
+                use_cache=False,
+                logits_to_keep=places[:, -1],
+                step=ReadingPrompts(self.cache, pack.with_images(images), rows, places),
+            ).logits[0]
 
     def _write(self, logits: torch.Tensor) -> None:
         numbers, seeds, _, limits, last = self._unfinished

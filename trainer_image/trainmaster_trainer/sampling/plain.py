@@ -8,6 +8,9 @@ import torch
 import transformers
 
 from trainmaster.api.base import Json
+from trainmaster_trainer.engines.images import ImageInputs
+from trainmaster_trainer.models.families import family_of
+from trainmaster_trainer.models.images.library import ImageLibrary
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.sampling.base import Answer, GiveUp, Request
 from trainmaster_trainer.sampling.choosing import choose
@@ -44,6 +47,18 @@ class _Chooser(transformers.LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
 
+def model_inputs(tokens: torch.Tensor, module: Any, library: ImageLibrary | None) -> dict[str, torch.Tensor]:
+    """As the model's own processor would give them."""
+    table, inputs = module.get_input_embeddings().weight, {"input_ids": tokens}
+    if library and (keys := library.keys_in(tokens.flatten())):
+        inputs = library.processor.pixels(*map(library.open, keys))
+        inputs["pixel_values"] = inputs["pixel_values"].to(table.dtype)
+        inputs["input_ids"] = tokens.masked_fill(tokens < 0, library.processor.token_id)
+        if name := getattr(family_of(module.config), "token_types", None):
+            inputs[name] = (tokens < 0).long()
+    return {name: value.to(table.device) for name, value in inputs.items()}
+
+
 def plain_answers(
     module: Any,
     requests: Sequence[Request],
@@ -52,12 +67,15 @@ def plain_answers(
     settings: Json,
     in_step: bool,
     give_up: GiveUp,
+    images: ImageInputs | None = None,
 ) -> list[list[Answer]]:
     """The requests have one limit. `in_step`: all ranks call it together, and none stops before the last."""
     prompts = [each.prompt for each in requests for _ in each.seeds]
     width, device = max(map(len, prompts)), module.get_input_embeddings().weight.device
     # A repetition penalty sees padding too, so that is a token which the prompt has anyway.
-    tokens = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
+    tokens = torch.tensor(
+        [[next(each for each in prompt if each >= 0)] * (width - len(prompt)) + prompt for prompt in prompts]
+    )
     mask = torch.arange(width) >= torch.tensor([width - len(prompt) for prompt in prompts])[:, None]
     module.generation_config = transformers.GenerationConfig(
         max_new_tokens=requests[0].most_tokens,
@@ -70,7 +88,7 @@ def plain_answers(
     )
     chooser = _Chooser(temperature, torch.tensor([seed for each in requests for seed in each.seeds], device=device))
     written = module.generate(
-        input_ids=tokens.to(device),
+        **model_inputs(tokens, module, images.library if images else None),
         attention_mask=mask.long().to(device),
         logits_processor=[chooser],
         stopping_criteria=[_Watch(give_up)],

@@ -12,6 +12,7 @@ import torch
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.engines.fsdp2.probe import OF_A_MODEL, with_small_windows
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.packing import obstacle_to_packing
 from trainmaster_trainer.runtime import liveness
 from trainmaster_trainer.sampling.base import Answer, GiveUp, Request
@@ -26,9 +27,17 @@ _ANY_LENGTH, _FEW_ROWS = 1 << 30, 128
 
 
 class Sampler:
-    def __init__(self, module: Any, stops: list[int], settings: Json | None = None, in_step: bool = False) -> None:
+    def __init__(
+        self,
+        module: Any,
+        stops: list[int],
+        settings: Json | None = None,
+        in_step: bool = False,
+        images: ImageInputs | None = None,
+    ) -> None:
         """`settings`: such as a repetition penalty. `in_step`: the model is sharded, so all ranks call together."""
         self._module, self._stops, self._settings, self._in_step = module, stops, settings or {}, in_step
+        self._images = images
         self._on_gpu = module.get_input_embeddings().weight.is_cuda
         self._graph: torch.cuda.CUDAGraph | None = None
         self._stream = torch.cuda.Stream() if self._on_gpu else None
@@ -85,12 +94,19 @@ class Sampler:
         """Temperature 0 is greedy. Once `give_up` is true, they are worthless."""
         if not self.why_plain:
             with self._on_our_cache():
-                return self._decode(Decoding(self._module, requests, temperature, self._stops), give_up)
+                return self._decode(Decoding(self._module, requests, temperature, self._stops, self._images), give_up)
         return [
             answers
             for _, alike in itertools.groupby(requests, lambda each: each.most_tokens)
             for answers in plain_answers(
-                self._module, list(alike), temperature, self._stops, self._settings, self._in_step, give_up
+                self._module,
+                list(alike),
+                temperature,
+                self._stops,
+                self._settings,
+                self._in_step,
+                give_up,
+                self._images,
             )
         ]
 

@@ -7,6 +7,7 @@ from typing import Any
 from trainmaster_trainer.data.chats.conversations import Conversation
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.data.formats import Completion
+from trainmaster_trainer.data.images.tokens import expanded, keyed
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
 from trainmaster_trainer.data.tokenizing import (
@@ -38,11 +39,18 @@ def tokenize_completions(tokenizer: Any, rows: list[Completion], stops: list[int
         yield Tokenized(prompt + completion, [False] * len(prompt) + [True] * len(completion))
 
 
+def _texts(answer: Answer) -> list[str]:
+    if isinstance(answer, Conversation):
+        return [message.content for message in answer.messages]
+    return [answer.prompt, answer.completion] if isinstance(answer, Completion) else []
+
+
 class AnswerTokenizer:
     def __init__(self, model: ModelDescription, length: int) -> None:
         """Rows are tokenized to somewhere past `length`."""
         self._tokenizer, self._length = model.require_eos(), length
         self._chats = ChatTokenizer(replace(model, sequence_length=length))
+        self._images = model.image_processor
         self._vocabulary = model.text_config.vocab_size
         # A config may name an ordinary token, or one that the tokenizer lacks.
         special = {self._tokenizer.eos_token_id, *self._tokenizer.added_tokens_decoder}
@@ -63,11 +71,17 @@ class AnswerTokenizer:
                     else [next(plain) if isinstance(each, Completion) else each]
                     for each in own
                 ]
+                if row.images:
+                    pairs = zip(found, map(_texts, own), strict=True)
+                    found = [
+                        [keyed(row, each, texts, self._images) for each in sequences] for sequences, texts in pairs
+                    ]
                 for sequence in (sequence for sequences in found for sequence in sequences):
                     check_vocabulary(row, sequence.tokens, self._vocabulary)
                 yield row, found
 
     def _clipped(self, row: Row, answer: Completion) -> Completion:
+        answer = Completion(*(expanded(row, text, self._images) for text in (answer.prompt, answer.completion)))
         if answer.length <= self._length:
             return answer
         return Completion(

@@ -26,6 +26,10 @@ class Task(ABC):
         """With what the first row decides for all the others."""
         return entry
 
+    def hidden_size(self, row: Row) -> int:
+        """In characters, what the row counts for in a block besides its own."""
+        return 0
+
     @abstractmethod
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:
         """Does the slow work for a source or a block of its rows, and leaves the result in the folder."""

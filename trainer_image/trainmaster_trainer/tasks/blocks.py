@@ -15,6 +15,7 @@ from typing import Any
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.reasons import Failure
+from trainmaster_trainer.data.images.paths import ImagePaths
 from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.data.sources import Source, TokenSource
 from trainmaster_trainer.data.tally import Tally
@@ -33,14 +34,14 @@ class Block:
     """Some rows, in a form that is quick to send, and a source of them."""
 
     entry: DataSource
-    plain_rows: list[tuple[dict[str, Any], str, bool, bool]]
+    plain_rows: list[tuple[dict[str, Any], str, bool, bool, ImagePaths | None]]
 
     def contents(self, digests: Digests) -> dict[str, str]:
         return {}
 
     def rows(self, shapes: list[tuple[str, ...]], whole_texts: bool = False) -> Iterator[Row]:
         columns = Columns(self.entry.columns)
-        return (Row(values, origin, columns, cut, rest) for values, origin, cut, rest in self.plain_rows)
+        return (Row(values, origin, columns, cut, rest, paths) for values, origin, cut, rest, paths in self.plain_rows)
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Part:
 
 
 def _size(value: Any, depth: int = 4) -> int:
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value)
     if not (depth and isinstance(value, dict | list)):
         return 1
@@ -65,10 +66,14 @@ def _size(value: Any, depth: int = 4) -> int:
 
 def _blocks(task: Task, entry: DataSource, source: Source) -> Iterator[Block | Failure]:
     try:
-        for number, rows in enumerate(in_chunks(task.rows(entry, source), lambda row: _size(row.values))):
+        for number, rows in enumerate(
+            in_chunks(task.rows(entry, source), lambda row: _size(row.values) + task.hidden_size(row))
+        ):
             entry = entry if number else task.settled(entry, rows[0])
             liveness.tick()
-            yield Block(entry, [(row.values, row.origin, row.continued, row.continues) for row in rows])
+            yield Block(
+                entry, [(row.values, row.origin, row.continued, row.continues, row.image_paths) for row in rows]
+            )
     except Failure as failure:
         yield failure
 

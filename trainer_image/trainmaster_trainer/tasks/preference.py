@@ -23,8 +23,8 @@ class PreferencePairs(FineTuning):
     def settled(self, entry: DataSource, first: Row) -> DataSource:
         return entry
 
-    def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
-        for row in tally.watch(self.rows(entry, source)):
+    def _read(self, entry: DataSource, rows: Iterator[Row], tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
+        for row in rows:
             if has_no_weight(row):
                 tally.drop(row, "the weight is 0 or less")
             elif not (pair := read_pair(row, self._style)):

@@ -10,6 +10,7 @@ from trainmaster.api.spec import Spec
 from trainmaster_trainer.data import formats
 from trainmaster_trainer.data.chats.conversations import Conversation, has_no_weight
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
+from trainmaster_trainer.data.images.tokens import expanded, with_keys
 from trainmaster_trainer.data.records import record_of, reference_of
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.sources import Source
@@ -52,7 +53,7 @@ class Prompts(FineTuning):
         self._chats.forget()
 
         def groups() -> Iterator[list[Tokenized]]:
-            for row in tally.watch(self.rows(entry, source)):
+            for row in self._watched(entry, source, folder, tally):
                 row_format = entry.format or _format_of(row)
                 if not self._has_function and has_no_weight(row):
                     tally.drop(row, "the weight is 0 or less")
@@ -136,8 +137,9 @@ class Prompts(FineTuning):
         """As at inference. Of a prompt that cannot fit, only enough to show that."""
         tokenizer = self._model.tokenizer
         text = prompt if isinstance(prompt, str) else " ".join(each.content for each in prompt.messages)
-        start = clipped(tokenizer, row, text, self._limit.length)
-        if isinstance(prompt, Conversation) and len(start) == len(text):
+        whole = expanded(row, text, self._model.image_processor)
+        start = clipped(tokenizer, row, whole, self._limit.length)
+        if isinstance(prompt, Conversation) and len(start) == len(whole):
             return self._chats.prompt(row, prompt)
-        (tokens,) = encode(tokenizer, [start])
+        tokens = with_keys(row, encode(tokenizer, [start])[0], [text], self._model.image_processor)
         return tokens if tokens[:1] == self._opening else self._opening + tokens

@@ -19,6 +19,7 @@ from trainmaster_trainer.data.formats import (
     squad_answers,
     tell_format,
 )
+from trainmaster_trainer.data.images.reading import ImageReader, references_in
 from trainmaster_trainer.data.overlong import NO_ANSWER, LengthLimit
 from trainmaster_trainer.data.records import record_of
 from trainmaster_trainer.data.rows import Row
@@ -26,8 +27,11 @@ from trainmaster_trainer.data.sources import Source
 from trainmaster_trainer.data.store import StoredExamples, Tokenized, write_store
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.models.images.library import ImageLibrary, ImageWriter, has_images
 from trainmaster_trainer.tasks.answers import Answer, AnswerTokenizer
 from trainmaster_trainer.tasks.base import Task
+
+_IMAGE_SIZE = 1 << 15  # a block is held in memory, and so has about 32 images
 
 
 def _record(row: Row, answer: Answer) -> Json:
@@ -46,6 +50,16 @@ class FineTuning(Task):
         self._has_template = bool(model.tokenizer.chat_template)
         self._for_functions = spec.sources_for_functions
         self._trained_on = {each.source for each in spec.data.train or ()}
+        self._images = model.image_processor and ImageReader(model.image_processor, spec.data.fetch_image_urls)
+        self._with_images: list[Path] = []  # the folders of such sources
+        self._tunes_towers = spec.training.vision == "train" and spec.kind.trains
+
+    def hidden_size(self, row: Row) -> int:
+        return _IMAGE_SIZE * len(references_in(row)) if self._images else 0
+
+    def _watched(self, entry: DataSource, source: Source, folder: Path, tally: Tally) -> Iterator[Row]:
+        rows = tally.watch(self.rows(entry, source))
+        return self._images.marked(rows, ImageWriter(folder)) if self._images else rows
 
     def _check_unread(self, row: Row, entry: DataSource, task: str, has_an_answer: bool = True) -> None:
         """The other columns of rows that are only scored may be meant for a function."""
@@ -68,7 +82,7 @@ class FineTuning(Task):
         tally, formats, records = Tally(), set[str](), deque[Json | None]()
 
         def read() -> Iterator[tuple[Row, list[Answer]]]:
-            for row, row_format, answers in self._read(entry, source, tally):
+            for row, row_format, answers in self._read(entry, self._watched(entry, source, folder, tally), tally):
                 is_chat = isinstance(answers[0], Conversation)
                 formats.add("chat" if is_chat else row_format)
                 tally.chats, tally.texts = tally.chats + is_chat, tally.texts + (not is_chat)
@@ -101,11 +115,19 @@ class FineTuning(Task):
 
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:
         self.formats += (folder / "formats").read_text().split()
+        self._with_images += [folder] * has_images(folder)
         return StoredExamples(folder)
 
-    def _read(self, entry: DataSource, source: Source, tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
+    def model_for(self, model: ModelDescription, train: list[Dataset], held_out: list[Dataset]) -> ModelDescription:
+        if not (self._with_images and model.image_processor):
+            return model
+        rows = sum(map(len, (*train, *held_out)))
+        images = ImageLibrary(model.image_processor, self._with_images, model.config.vision_config, rows)
+        return replace(model, images=images, tunes_towers=self._tunes_towers)
+
+    def _read(self, entry: DataSource, rows: Iterator[Row], tally: Tally) -> Iterator[tuple[Row, str, list[Answer]]]:
         row_format = entry.format
-        for row in tally.watch(self.rows(entry, source)):
+        for row in rows:
             row_format = row_format or tell_format(row)
             if is_marked_bad(row, row_format):
                 tally.drop(row, "the label is false")

@@ -14,11 +14,14 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
 from trainmaster_trainer.data.rows import Columns, Row
+from trainmaster_trainer.models.chat_template import read_template_file
 from trainmaster_trainer.models.description import ModelDescription, position_limit
 from trainmaster_trainer.models.families import family_of
+from trainmaster_trainer.models.images.processor import ImageProcessor
 from trainmaster_trainer.output.checkpoint_files import is_checkpoint
 from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.runtime.backends import use_safe_kernels
+from trainmaster_trainer.sampling.plain import model_inputs
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath
 from trainmaster_trainer.tasks.classification import texts_of
@@ -79,14 +82,20 @@ def _answer(model: Any, folder: Path, prompt: str, row_format: str | None, data:
         described = replace(
             described, template_options=data.format_options, reads_control_tokens=data.special_tokens == "control"
         )
-    tokens = prompt_tokens(described, prompt, row_format or ("chat" if tokenizer.chat_template else "text"))
+    if described.family.sees_images:
+        described = replace(described, image_processor=ImageProcessor(folder, model.config, {}))
+        if (file := folder / "chat_template.json").exists():
+            tokenizer.chat_template = read_template_file(StoragePath(str(file), str(file)))
+    with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
+        row_format = row_format or ("chat" if tokenizer.chat_template else "text")
+        tokens, images = prompt_tokens(described, prompt, row_format, Path(scratch))
+        inputs = model_inputs(torch.tensor([tokens], dtype=torch.int64), model, images)
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(tokens) + max_tokens
     if not 0 < len(tokens) < limit:
         raise Failure(Reason.BAD_DATA, f"PROMPT: it has {len(tokens)} tokens, and the model takes 1 to {limit - 1}.")
-    inputs = torch.tensor([tokens], device=model.device)
     output = model.generate(
-        input_ids=inputs,
-        attention_mask=torch.ones_like(inputs),
+        **inputs,
+        attention_mask=torch.ones_like(inputs["input_ids"]),
         max_new_tokens=min(max_tokens, limit - len(tokens)),
         do_sample=False,
         eos_token_id=described.stop_tokens,

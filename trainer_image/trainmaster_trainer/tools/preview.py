@@ -20,7 +20,9 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
         for each in own:
             total.add(each.tally)
         examples = [
-            show_example(example, spec, model) | {"source": each.item.entry.source}
+            show_example(example, spec, model)
+            | {"source": each.item.entry.source}
+            | ({"images": model.images.thumbnails(example.tokens)} if model.images else {})
             for each in own
             for index in range(min(count, len(each.dataset or ())))
             for example in each.dataset.group(index, 0)

@@ -1,6 +1,7 @@
 """Shows an example as text, in the stretches that are trained on and those that are not."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from trainmaster_trainer.models.description import ModelDescription
 def show_example(example: Example, spec: Spec, model: ModelDescription) -> Json:
     """A masked model predicts each token in its place, a causal one from the place before."""
     tokenizer, vocabulary = model.require_tokenizer(), model.text_config.vocab_size
+    decode = model.shown if model.images else partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     trained = example.targets != IGNORED
     if spec.grpo:  # the model will write what is trained on
-        prompt = tokenizer.decode(example.tokens, clean_up_tokenization_spaces=False)
+        prompt = decode(example.tokens)
         shown = {"text": prompt, "trained": "", "tokens": len(example.tokens)}
         right = {"reference": example.answers[0]} if example.answers else {}
         return shown | right | {"segments": [{"text": prompt, "trained": False}]}
@@ -27,10 +29,7 @@ def show_example(example: Example, spec: Spec, model: ModelDescription) -> Json:
 
     def text(ids: Any) -> str:
         runs = ((virtual, list(run)) for virtual, run in itertools.groupby(ids, lambda token: token >= vocabulary))
-        return "".join(
-            f"<{len(run)} virtual>" if virtual else tokenizer.decode(run, clean_up_tokenization_spaces=False)
-            for virtual, run in runs
-        )
+        return "".join(f"<{len(run)} virtual>" if virtual else decode(run) for virtual, run in runs)
 
     # Alone, a piece may lose the space before it, so each is told by what it adds to the text so far.
     segments, end, before = [], 0, ""

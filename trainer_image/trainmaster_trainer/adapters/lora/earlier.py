@@ -60,7 +60,7 @@ class EarlierAdapter:
                 raise refusal(f"its {name} is {own:g}, not {stated:g}. Leave lora.{name} out.")
         text_only, modules = anatomy.text_only_naming(skeleton), anatomy.text_modules(skeleton)
         owners = {name.partition(".lora_A.")[0] for name in self.tensors}
-        layers = [name for name in anatomy.linear_layers(skeleton) if {name, text_only(name)} & owners]
+        layers = [name for name in anatomy.linear_layers(skeleton, in_towers=True) if {name, text_only(name)} & owners]
         parameters = self.config.target_parameters or ()
         experts = [name for name in anatomy.expert_matrices(skeleton) if selects_experts(parameters, name)]
         # PEFT names a classifier's head under all the names that it might have, and stores resized embeddings unasked.
@@ -69,9 +69,13 @@ class EarlierAdapter:
         found = Targets(layers, experts, whole_modules([*saved, *(settings.also_train or ())], model, skeleton))
         if not (layers or experts):
             raise refusal("it has no layer of this model. Name in model.source the model that it was trained on.")
+        has_towers = any(anatomy.is_inside(name, anatomy.towers(skeleton)) for name in layers)
+        if model.tunes_towers and not has_towers:
+            raise refusal("it does not adapt the vision tower. Leave training.vision out, or merge it into its model.")
+        alike = dataclasses.replace(model, tunes_towers=has_towers)
         if (
             settings.target_modules
-            and dataclasses.replace(Targets.of(settings, model, skeleton), whole=found.whole) != found
+            and dataclasses.replace(Targets.of(settings, alike, skeleton), whole=found.whole) != found
         ):
             raise refusal("it adapts other layers than lora.targetModules names. Leave that out.")
         return found

@@ -23,7 +23,9 @@ class Targets:
             whole_modules(settings.also_train or [], model, skeleton),
             settings.target_modules or [ALL_LINEAR],
         )
-        layers = [name for name in anatomy.linear_layers(skeleton) if not anatomy.is_inside(name, whole)]
+        layers = [
+            name for name in anatomy.linear_layers(skeleton, model.tunes_towers) if not anatomy.is_inside(name, whole)
+        ]
         experts = [name for name in anatomy.expert_matrices(skeleton) if not anatomy.is_inside(name, whole)]
         # PEFT passes over a name that matches nothing, as long as another matches.
         for target in (each for each in stated if each != ALL_LINEAR):
@@ -34,7 +36,10 @@ class Targets:
                 kinds = ", ".join([*endings(layers, 1), *endings(experts, 2)])
                 problem = f"{target} is none of this model's adaptable layers: {kinds}."
                 raise Failure(Reason.INVALID_SPEC, f"spec.lora.targetModules: {problem}")
-        chosen = [name for name in layers if ALL_LINEAR in stated or selects(stated, name)]
+        towers = anatomy.towers(skeleton)
+        chosen = [
+            name for name in layers if ALL_LINEAR in stated or selects(stated, name) or anatomy.is_inside(name, towers)
+        ]
         return cls(chosen, [name for name in experts if selects_experts(stated, name)], whole)
 
     def for_peft(self, skeleton: Any) -> list[str]:

@@ -85,7 +85,7 @@ def _content(row: Row, value: Any, where: str, is_answer: bool) -> tuple[str, st
         kind = str(part.get("type", "text")) if isinstance(part, dict) else ""
         keys = [key for key in (kind, "text", "value", "content") if kind and key in part]
         if not keys or kind not in ("text", "input_text", "output_text", "thinking", "reasoning"):
-            raise row.error(f"{where} has a part that is not text. Only text can be trained on.")
+            raise row.error(f"{where} has a part that is not text, and this model and task read only text.")
         text = row.as_text(part[keys[0]], where)
         if kind in ("thinking", "reasoning"):
             thoughts.append(text)

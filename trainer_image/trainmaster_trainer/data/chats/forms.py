@@ -7,7 +7,7 @@ from typing import Any
 
 from trainmaster.api.base import Json
 from trainmaster_trainer.data.chats.conversations import REASONING_KEYS, Conversation, Message
-from trainmaster_trainer.data.chats.marks import HIDE
+from trainmaster_trainer.data.chats.marks import AN_IMAGE, HIDE, IMAGE
 
 INLINE = "inline"
 # Inline, with the closing tag of the turn that is being written hidden. Templates that cut reasoning out of every
@@ -15,6 +15,12 @@ INLINE = "inline"
 KEPT_INLINE = "kept inline"
 AS_PART = "part"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+def _parts(text: str) -> list[Json]:
+    pieces = enumerate(AN_IMAGE.split(text))
+    parts = [{"type": "image"} if number % 2 else {"type": "text", "text": piece} for number, piece in pieces if piece]
+    return parts or [{"type": "text", "text": ""}]
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Form:
             text = message.inline or f"<think>\n{message.reasoning}\n</think>\n\n{text}"
         if self.reasoning == KEPT_INLINE and is_being_written:
             text = text.replace("</think>", f"</think{HIDE}>")
-        content: Any = [{"type": "text", "text": text}] if self.content_as_parts else text
+        content: Any = _parts(text) if self.content_as_parts else text
         if self.reasoning == AS_PART and message.reasoning:
             content = [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": text}]
         given = message.extra | {"role": message.role, "content": content}
@@ -70,7 +76,8 @@ def candidate_forms(chat: Conversation, template: str) -> Iterator[Form]:
         reasonings = [INLINE]
     for_calls = (False, True) if any(message.calls for message in chat.messages) else (False,)
     switches = (False, True) if has_reasoning and "thinking" in template else (False,)
+    has_images = any(IMAGE in message.content for message in chat.messages)
     for parts, reasoning, switch, as_text, null in itertools.product(
-        (False, True), reasonings, switches, for_calls, for_calls
+        (True,) if has_images else (False, True), reasonings, switches, for_calls, for_calls
     ):
         yield Form(reasoning, as_text, null, parts, switch)

@@ -4,8 +4,20 @@ They are pairs of letters from two dead scripts: no text has them, and neither J
 """
 
 import json
+import re
 
-ESCAPE, HIDE, ANCHOR, MASK_START, MASK_END = ALL = tuple(f"\U0001237f{chr(0x1342A + number)}" for number in range(5))
+ESCAPE, HIDE, ANCHOR, MASK_START, MASK_END, IMAGE = ALL = tuple(
+    f"\U0001237f{chr(0x1342A + number)}" for number in range(6)
+)
+AN_IMAGE = re.compile(f"{IMAGE}([0-9a-f]{{16}})")
+
+
+def image_mark(key: int) -> str:
+    return f"{IMAGE}{-key:016x}"
+
+
+def image_keys(*texts: str) -> list[int]:
+    return [-int(digits, 16) for text in texts for digits in AN_IMAGE.findall(text)]
 
 
 def restored(text: str) -> str:

@@ -28,6 +28,7 @@ class Stops:
     appended: dict[bool, str] = field(default_factory=dict)
     trailers: set[str] = field(default_factory=lambda: {""})  # what the template writes after a stop
     opening: str = ""  # of an assistant's turn, if the template has no generation prompt
+    last_resort: str | None = None  # to end a turn with, if the template writes no stop at all
 
     def learn(self, render: Render, added: re.Pattern[str], is_call: bool) -> None:
         if is_call in self.endings:
@@ -65,6 +66,8 @@ class Stops:
         elif stop := stop or next((each for each in closers[-1:] if not closing[each.end() :].strip()), None):
             self.endings[is_call] = stop[0]
             self.trailers.add(closing[stop.end() :].strip())
+        if is_call not in self.endings and self.last_resort and not closing.strip():
+            self.appended[is_call] = self.endings[is_call] = self.last_resort
         if is_call not in self.endings:
             raise Failure(
                 Reason.INVALID_SPEC,
@@ -91,7 +94,9 @@ class Stops:
     def through_the_stop(self, written: str, is_call: bool) -> str:
         """`written`: all that the template has after a turn's prompt."""
         if self.appended.get(is_call):
-            return written + self.appended[is_call]
+            return (written.rstrip() if self.appended[is_call] == self.last_resort else written) + self.appended[
+                is_call
+            ]
         found = list(any_of(self.spellings).finditer(written))
         stop = next(
             (each for each in found if written[each.end() :].strip() in self.trailers), found[-1] if found else None

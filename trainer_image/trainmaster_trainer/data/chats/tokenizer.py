@@ -18,6 +18,7 @@ from trainmaster_trainer.data.chats.sequences import Segment, sequences_of
 from trainmaster_trainer.data.chats.stops import Stops, any_of
 from trainmaster_trainer.data.chats.template import TemplateRefusal, template_text
 from trainmaster_trainer.data.chats.turns import Renderer
+from trainmaster_trainer.data.images.tokens import with_keys
 from trainmaster_trainer.data.rows import Row
 from trainmaster_trainer.data.store import Tokenized
 from trainmaster_trainer.data.tokenizing import clipped
@@ -34,7 +35,8 @@ class ChatTokenizer:
         added = {number: token.content for number, token in self._tokenizer.added_tokens_decoder.items()}
         self._added = any_of(added.values())
         self._own_stops = [added[number] for number in model.stop_tokens if number in added]
-        self._stops = functools.cache(lambda template, parts: Stops(self._own_stops))
+        unwritten = self._tokenizer.eos_token if model.image_processor else None  # as by LLaVA's template
+        self._stops = functools.cache(lambda template, parts: Stops(self._own_stops, last_resort=unwritten))
         self._verdicts: dict[object, tuple[int, str] | TemplateRefusal | None] = {}
 
     def forget(self) -> None:
@@ -67,6 +69,12 @@ class ChatTokenizer:
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
         raise refusals[0]
+
+    def _with_images(self, row: Row, renderer: Renderer) -> Renderer:
+        processor = self._model.image_processor
+        return (
+            replace(renderer, image_token=processor.token, images=row.images) if row.images and processor else renderer
+        )
 
     def _check(self, renderer: Renderer, chat: Conversation, places: list[int], key: object) -> None:
         if key not in self._verdicts:
@@ -102,8 +110,10 @@ class ChatTokenizer:
             chat = replace(chat, messages=[replace(chat.messages[0], is_trained=False), *chat.messages[1:]])
         if not any(message.is_trained for message in chat.messages):
             return []
+        if any(marks.IMAGE in message.content for message in chat.messages if message.role == "assistant"):
+            raise row.error("an image is in an assistant's turn, which the model cannot write. Move it to the user's.")
         chat, is_cut = self._what_can_fit(row, chat)
-        renderer = self._fitting_renderer(chat := self._escaped(chat))
+        renderer = self._with_images(row, self._fitting_renderer(chat := self._escaped(chat)))
         sequences, turns = sequences_of(renderer, chat.messages)
         for number, turn in turns.items():
             # Beyond the chat's shape, a template may react to what a message says.
@@ -154,7 +164,8 @@ class ChatTokenizer:
         chat = self._escaped(chat)
         with _named(row):
             renderer = self._fitting_renderer(replace(chat, messages=[*chat.messages, Message("assistant", "a")]))
-            return self._control.encode([renderer.prompt(chat.messages)])[0]
+            (tokens,) = self._control.encode([self._with_images(row, renderer).prompt(chat.messages)])
+        return with_keys(row, tokens, [each.content for each in chat.messages], self._model.image_processor)
 
     def missing_generation_prompt(self) -> str:
         """What opens an assistant's turn, if the template does not write that when it is asked to."""

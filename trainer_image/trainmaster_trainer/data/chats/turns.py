@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainmaster.api.base import Json
@@ -11,6 +12,7 @@ from trainmaster_trainer.data.chats.conversations import Message
 from trainmaster_trainer.data.chats.forms import Form
 from trainmaster_trainer.data.chats.stops import Stops
 from trainmaster_trainer.data.chats.template import TemplateRefusal, render
+from trainmaster_trainer.models.images.processor import ImageLayout
 
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
 
@@ -30,13 +32,21 @@ class Renderer:
     variables: Json
     form: Form
     stops: Stops
+    image_token: str = ""  # what the template writes for an image
+    images: Mapping[int, ImageLayout] = field(default_factory=dict)
 
     def text(self, messages: list[Message], generation_prompt: bool) -> str:
         """Without a generation prompt, the last message is the one that is being written."""
         last = len(messages) - 1 if not generation_prompt else None
         given = [self.form.message(message, number == last) for number, message in enumerate(messages)]
         text = render(self.template, given, self.tools, self.form.options(self.variables), generation_prompt)
-        return text.replace(marks.HIDE, "")
+        return (self._with_images(text, messages) if self.images else text).replace(marks.HIDE, "")
+
+    def _with_images(self, text: str, messages: list[Message]) -> str:
+        keys, (first, *rest) = marks.image_keys(*(each.content for each in messages)), text.split(self.image_token)
+        if len(keys) != len(rest):
+            raise TemplateRefusal(f"writes {self.image_token} {len(rest)} times for {len(keys)} images")
+        return first + "".join(self.images[key].text + piece for key, piece in zip(keys, rest, strict=True))
 
     def prompt(self, messages: list[Message]) -> str:
         return marks.unmasked(self.text(messages, True)) + self.stops.opening

@@ -36,6 +36,10 @@ def _class_labels(schema: Any) -> dict[str, dict[int, DeclaredLabel]]:
     }
 
 
+def rows_at_once(schema: Any) -> int:
+    return 16 if any("binary" in str(kind) for kind in schema.types) else 512  # which may be photographs
+
+
 def rows_of(batches: Iterable[Any], schema: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     kinds, labels = dict(zip(schema.names, schema.types, strict=True)), _class_labels(schema)
     for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), start=1):
@@ -49,7 +53,7 @@ def read_columnar(kind: str, content: IO[bytes], name: str) -> Iterator[tuple[st
             file = pyarrow.parquet.ParquetFile(
                 content, pre_buffer=False, buffer_size=1 << 20, arrow_extensions_enabled=True
             )
-            yield from rows_of(file.iter_batches(512), file.schema_arrow)
+            yield from rows_of(file.iter_batches(rows_at_once(file.schema_arrow)), file.schema_arrow)
         else:
             yield from rows_of(stream := pyarrow.ipc.open_stream(content), stream.schema)
     except (pyarrow.ArrowException, OSError, OverflowError, ValueError, KeyError, RecursionError) as error:

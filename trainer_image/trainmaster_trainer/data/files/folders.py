@@ -18,7 +18,9 @@ _BESIDE_DATA = re.compile(
     r"(^|/)(\.|~\$|__macosx/|((readme|licen[sc]e)(\.(md|txt|rst))?|_success|dataset_(infos?|dict)\.json)$)",
     re.IGNORECASE,
 )
-_NEVER_ROWS = re.compile(r"(\.(png|jpe?g|gif|svg|md5|sha\d+|crc|lock|cff|bib|pyc)|(sha\d+|md5)sums)$", re.IGNORECASE)
+_NEVER_ROWS = re.compile(
+    r"(\.(png|jpe?g|gif|svg|webp|bmp|tiff?|avif|md5|sha\d+|crc|lock|cff|bib|pyc)|(sha\d+|md5)sums)$", re.IGNORECASE
+)
 _PROGRAM = re.compile(r"\.(py|ipynb|sh|ya?ml|toml)$", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|valid(ation)?|val|dev|test(ing)?|eval(uation)?)(?![a-z])")
 _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}")

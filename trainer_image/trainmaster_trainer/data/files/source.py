@@ -17,6 +17,7 @@ from trainmaster_trainer.data.files.json_rows import read_json
 from trainmaster_trainer.data.files.plain_text import read_lines, read_pieces
 from trainmaster_trainer.data.files.tables import read_table
 from trainmaster_trainer.data.files.types import TYPES, compression_of, decompressed, type_of
+from trainmaster_trainer.data.images.paths import ImagePaths
 from trainmaster_trainer.data.rows import Columns, Row, without_columns
 from trainmaster_trainer.storage.digests import Digests
 from trainmaster_trainer.storage.paths import StoragePath
@@ -27,6 +28,7 @@ class FileSource:
     field: str
     entry: DataSource
     selection: Selection
+    image_folder: StoragePath | None = None
 
     @property
     def files(self) -> list[StoragePath]:
@@ -59,7 +61,11 @@ class FileSource:
             return max((len(shape) for shape in shapes if columns.has_all(names, shape)), default=0)
 
         for file in self.files:
-            kind = self.entry.file_type or type_of(file)
+            roots = filter(None, (self.image_folder, self.selection.folder or file.parent))
+            paths, kind = (
+                ImagePaths(self.image_folder or file.parent, tuple(roots)),
+                self.entry.file_type or type_of(file),
+            )
             if kind is None:
                 raise Failure(
                     Reason.BAD_DATA,
@@ -74,7 +80,7 @@ class FileSource:
                             yield Row({columns.theirs("text"): piece}, file.location, columns, continued, number > 0)
                         continue
                     for place, values in self._read(kind, content, file.location, is_header):
-                        yield Row(values, f"{file.location}, {place}", columns)
+                        yield Row(values, f"{file.location}, {place}", columns, image_paths=paths)
             except UnicodeError as error:
                 raise Failure(
                     Reason.BAD_DATA,

@@ -34,7 +34,7 @@ def _for_any_length(forward: Any, packed: bool, hidden: torch.Tensor, *others: A
     """Leaves only the counts of tokens and examples open. With every size open, compiling takes minutes longer."""
     for value in tree_leaves((hidden, others, named)):
         if isinstance(value, Pack):
-            for tensor in filter(torch.is_tensor, (*vars(value).values(), *vars(value.keys or value).values())):
+            for tensor in value.tensors():
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         elif isinstance(value, torch.Tensor) and value.shape[1:2] == hidden.shape[1:2]:
             torch._dynamo.maybe_mark_dynamic(value, [1] if packed else [0, 1])

@@ -139,7 +139,7 @@ class Fsdp2Engine(SteppingEngine):
         parameters = {
             name: whole(value.to(self._dtype) if value.is_floating_point() else value).detach()
             for name, value in self._model.named_parameters()
-            if not is_inside(name, self._sharded.towers)
+            if self._root.images or not is_inside(name, self._sharded.towers)
         }
         return parameters | dict(self._model.named_buffers())
 
@@ -165,7 +165,11 @@ class Fsdp2Engine(SteppingEngine):
 
     def load(self, folder: StoragePath) -> None:
         state = self._state()
-        if self._sharded.towers and f"model.{next(iter(self.trainable))}" not in stored_keys(folder):
+        if (
+            self._sharded.towers
+            and not self._root.images
+            and f"model.{next(iter(self.trainable))}" not in stored_keys(folder)
+        ):
             rename = text_only_naming(self._model)  # the first release trained some in their text-only class
             state |= {
                 part: {rename(name): value for name, value in state[part].items()} for part in ("model", "optimizer")

@@ -22,6 +22,7 @@ from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.fsdp2.sharding import shard
 from trainmaster_trainer.engines.fsdp2.tensor_parallel import split_tensors
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.anatomy import expert_modules, find_blocks, is_inside, towers
 from trainmaster_trainer.models.packing import rope_depends_on_length
 
@@ -43,7 +44,9 @@ class ShardedModel:
         self.towers, self._experts = towers(self.module), [] if frozen else list(expert_modules(self.module))
         is_frozen = inputs.adapter or frozen or not inputs.spec.kind.trains
         for name, parameter in self.module.named_parameters():
-            if is_frozen or is_inside(name, self.towers):  # what never changes needs no fp32 master
+            if is_frozen or (
+                is_inside(name, self.towers) and not inputs.model.tunes_towers
+            ):  # what never changes needs no fp32 master
                 parameter.requires_grad_(False).data = parameter.data.to(inputs.dtype)
         experts = expert_modules(self.module).values()
         if inputs.adapter:
@@ -51,6 +54,7 @@ class ShardedModel:
         split = split_experts(experts, meshes.expert) if meshes.expert else set()
         self.split_experts = [name for name, parameter in self.module.named_parameters() if parameter in split]
         self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel, inputs.model.classifies)
+        self.root.images = ImageInputs(self.module, inputs.model, inputs.spec) if inputs.model.images else None
         shard(self.root, meshes, inputs.dtype, plan.keep_gathered, split)
         materialize(self.module, inputs.weights, inputs.adapter, world.device, inputs.frozen)
 
@@ -58,6 +62,11 @@ class ShardedModel:
         """Once it has its weights: tries the fast paths, and compiles. Returns why it cannot be packed, if so."""
         inputs = self._inputs
         self.root.eval()
+        is_tuned = any(
+            is_inside(name, self.towers) for name, value in self.module.named_parameters() if value.requires_grad
+        )
+        if self.root.images and not is_tuned:
+            self.root.images.keep_features()
         with self._probing():
             obstacle = choose_fast_paths(
                 self.root, inputs.world, inputs.dtype, inputs.model.sequence_length, want_packing
@@ -105,7 +114,10 @@ class ShardedModel:
         if self._inputs.shapes_vary and rope_depends_on_length(self._inputs.model.text_config, length):
             size = 1
         keys = keys_per_token(self._inputs.model.shape) if plan.share_prefixes and not self.why_not_shared else 0
-        return Batching(rank, plan.data_parallel, size, length, self.is_packed, 1, world.on_gpu, per_row > 1, keys)
+        images = self.root.images.load if self.root.images else None
+        return Batching(
+            rank, plan.data_parallel, size, length, self.is_packed, 1, world.on_gpu, per_row > 1, keys, images
+        )
 
     def reshard(self) -> None:
         """A forward pass without a backward pass leaves the root's parameters gathered."""

@@ -1,5 +1,6 @@
 """Runs a Hugging Face model on a micro-batch, and gives what an objective reads."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from trainmaster_trainer.engines.attention import PACKED_ATTENTION, Pack, Varlen
 from trainmaster_trainer.engines.context import ContextGroup
 from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
+from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.objectives.base import LossAndSums, PerTarget
 
@@ -34,12 +36,18 @@ class Root(torch.nn.Module):
         self._sequence_length, self._kernel = sequence_length, kernel
         self.routing: Routing | None = None
         self.context: ContextGroup | None = None
+        self.images: ImageInputs | None = None
 
     def use_packed_attention(self, packed: bool) -> None:
         self.model.config._attn_implementation = PACKED_ATTENTION if packed else self._plain_attention
 
     def forward(self, batch: MicroBatch, read: Callable[["Outputs"], T]) -> T:
-        inputs = self._inputs(self.context.padded(batch) if self.context else batch)
+        padded = self.context.padded(batch) if self.context else batch
+        own = self.context.own(padded.tokens.shape[1]) if self.context else slice(None)
+        with self._embedded(padded, own) as tokens:
+            return self._run(batch, self._other_inputs(padded, own) | tokens, read)
+
+    def _run(self, batch: MicroBatch, inputs: dict[str, Any], read: Callable[["Outputs"], T]) -> T:
         if self.use_own_head:
             hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
             if self.context:
@@ -51,19 +59,28 @@ class Root(torch.nn.Module):
             WholeLogits(self, batch, hidden.flatten(0, 1), output[0].flatten(0, 1)[batch.target_places].float())
         )
 
-    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        own = self.context.own(batch.tokens.shape[1]) if self.context else slice(None)
-        inputs: dict[str, Any] = {"input_ids": batch.tokens[:, own]}
+    def _embedded(self, batch: MicroBatch, own: slice) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        if self.images:
+            return self.images.embedded(batch.tokens, batch.images, own)
         if prompts := getattr(self.model, PROMPTS, None):
-            inputs = {"inputs_embeds": prompts(batch.tokens[:, own], self.model.get_input_embeddings())}
-        inputs |= {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
+            return contextlib.nullcontext(
+                {"inputs_embeds": prompts(batch.tokens[:, own], self.model.get_input_embeddings())}
+            )
+        return contextlib.nullcontext({"input_ids": batch.tokens[:, own]})
+
+    def _other_inputs(self, batch: MicroBatch, own: slice) -> dict[str, Any]:
+        inputs: dict[str, Any] = (
+            {"token_type_ids": batch.token_types} if self.family.is_encoder else {"use_cache": False}
+        )
         if batch.packed:
             pack = Pack.of(batch.lengths, self._sequence_length, batch.tokens.device, self._kernel)
             pack = pack if batch.key_places is None else pack.as_forest(batch.key_lengths, batch.key_places)
             inputs |= {
                 "position_ids": batch.positions[:, own] + self._first_position,
-                "pack": replace(pack, context=self.context),
+                "pack": replace(pack.with_images(batch.images), context=self.context),
             }
+        elif self.images:
+            inputs |= self.images.token_types(batch.tokens, batch.images)
         elif self.family.is_encoder and len(set(batch.lengths)) > 1:
             # Padding is on the right, so causal models need no mask for it. Its positions are 0.
             places = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)

@@ -28,14 +28,17 @@ def shard(
     is_plain = dist.get_world_size() == 1 and dtype == torch.float32
     in_place = {value for value in root.parameters() if mesh.shape[-1] == 1 and (is_plain or not value.requires_grad)}
     in_place |= {value for value in experts if of_experts and of_experts.shape[-1] == 1 and not value.requires_grad}
+    others = [root.model.get_submodule(name) for name in towers(root.model) if name != PROMPTS]
+    # Ranks run a tower for different numbers of images, so it must not gather. What it trains is in the root's group.
+    in_place |= {value for tower in others for value in tower.parameters() if root.images and not value.requires_grad}
     wrap = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=in_place)
     placing = placing_experts(experts, of_experts) if of_experts else None
     units = [wrap(block, reshard_after_forward=not keep_gathered, shard_placement_fn=placing) for block in blocks]
     for unit, following in itertools.pairwise(units) if experts else ():
         # FSDP counts on the host running ahead to gather early, and here the host waits in each block.
         unit.set_modules_to_forward_prefetch([following])
-    # Towers are groups by themselves, so that no micro-batch gathers them.
-    for tower in (root.model.get_submodule(name) for name in towers(root.model) if name != PROMPTS):
+    # Towers that never run are groups by themselves, so that no micro-batch gathers them.
+    for tower in () if root.images else others:
         if not isinstance(tower, torch.nn.ModuleList | torch.nn.ModuleDict):
             wrap(tower, reshard_after_forward=True)
     if prompts := getattr(root.model, PROMPTS, None):

@@ -9,6 +9,7 @@ class Family:
     auto_class = "AutoModelForCausalLM"
     is_encoder = False
     has_sentence_head = False
+    sees_images = False
     class_head: tuple[str, ...] = ("score",)  # the modules that a classifier has besides the base model
     reads_weights_of: tuple[str, ...] = ()  # linear layers that it does not call, so that no adapter can wrap them
 

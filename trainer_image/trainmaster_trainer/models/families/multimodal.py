@@ -1,4 +1,4 @@
-"""A language model with towers for images or sound, such as Gemma 3, Qwen3.5 and Mistral 3. It is trained on text."""
+"""A language model with towers for images or sound, of which only the text model is run."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,0 +1,1 @@
+"""Images: decoding them, what a model's processor makes of them, and keeping a job's own."""
