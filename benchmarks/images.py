@@ -1,5 +1,6 @@
-"""Training on images beside TRL, and the memory that preparing them takes: python -m benchmarks.images"""
+"""Images: what the example learns, speed beside TRL, and preparation's memory: python -m benchmarks.images"""
 
+import json
 import multiprocessing
 import os
 import resource
@@ -12,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.common import print_table, read_rows, train, write_manifest
+from benchmarks.common import print_table, read_rows, train, write_manifest, write_rows
 from tests.support.paths import ROOT
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
@@ -79,6 +80,52 @@ def speed(folder: Path) -> None:
     print_table(table, "torch", "transformers", "trl")
 
 
+def _plain_answers(adapter: Path, rows: list[Json], folder: Path) -> list[str]:
+    import peft
+    import torch
+    import transformers
+
+    base = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    model, processor = (
+        peft.PeftModel.from_pretrained(base, adapter),
+        transformers.AutoProcessor.from_pretrained(adapter),
+    )
+    answers = []
+    for row in rows:
+        parts = [{"type": "image", "path": str(folder / row["image"])}, {"type": "text", "text": row["prompt"]}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template([{"role": "user", "content": parts}], **options)
+        written = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        answers.append(processor.decode(written, skip_special_tokens=True).strip())
+    return answers
+
+
+def score_example(folder: Path, output: Path) -> None:
+    """Also with each chart's questions asked of the next chart, and by plain transformers."""
+    rows, spec = read_rows(folder / "validation.jsonl"), spec_for(folder, 1)
+    moved = [row | {"image": rows[(number + 4) % len(rows)]["image"]} for number, row in enumerate(rows)]
+    spec = {"task": "evaluate", "model": spec["model"], "lora": {"from": str(output / "adapter")}}
+    spec |= {"data": {"validation": [{"source": write_rows(folder / "shuffled.jsonl", moved)}]}}
+    manifest = write_manifest(folder / "shuffled", spec | {"evaluation": {"generate": {"maxNewTokens": 8}}})
+    subprocess.run([sys.executable, "-m", "trainmaster", "run", manifest], check=True, stdout=sys.stderr)
+    own, shuffled = (
+        json.loads((each / "evaluation.json").read_text()) for each in (output, folder / "shuffled/output")
+    )
+    samples, change = own["samples"][:24], own["change"]["exactMatch"]
+    plain = _plain_answers(output / "adapter", rows[: len(samples)], folder)
+    row = {"Before": own["before"]["exactMatch"], "After": own["after"]["exactMatch"]}
+    row |= {"Gain": f"{change['low']:.1f} to {change['high']:.1f}", "Shuffled": shuffled["after"]["exactMatch"]}
+    same = sum(each["after"] == answer for each, answer in zip(samples, plain, strict=True))
+    print_table([row | {"Same answer from transformers": f"{same} of {len(plain)}"}], "torch", "transformers")
+
+
+def learning(folder: Path) -> None:
+    subprocess.run([sys.executable, ROOT / "examples/images/charts.py", "runs/charts"], check=True, cwd=folder)
+    command = [sys.executable, "-m", "trainmaster", "run", ROOT / "examples/images/job.yaml"]
+    subprocess.run(command, check=True, cwd=folder, stdout=sys.stderr)
+    score_example(folder / "runs/charts", folder / "runs/charts-model")
+
+
 def _peak_of_preparing(manifest: Path) -> int:
     subprocess.run([sys.executable, "-m", "trainmaster", "prepare", manifest], check=True, stdout=sys.stderr)
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
@@ -102,9 +149,9 @@ def memory(folder: Path) -> None:
     print_table(table, "pillow")
 
 
-def main(only: Annotated[str | None, typer.Option(help="speed or memory.")] = None) -> None:
+def main(only: Annotated[str | None, typer.Option(help="learning, speed or memory.")] = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for part in (each for each in (speed, memory) if only in (None, each.__name__)):
+        for part in (each for each in (learning, speed, memory) if only in (None, each.__name__)):
             part(Path(folder))
 
 

@@ -18,7 +18,7 @@ from trainmaster_trainer.tools.doctor.nccl import transports
 from trainmaster_trainer.tools.doctor.trials import long_sequence, trials
 
 pytestmark = pytest.mark.slow
-SAMPLE = ("save and resume", "QLoRA, two GPUs", "DPO", "GRPO", "LoRA on experts")
+SAMPLE = ("save and resume", "QLoRA, two GPUs", "DPO", "GRPO", "LoRA on experts", "images")
 
 
 def cpu_sized(trial):

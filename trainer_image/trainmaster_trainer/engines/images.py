@@ -59,7 +59,7 @@ class ImageInputs:
 
     def _through_the_tower(self, pixels: dict[str, torch.Tensor], like: torch.Tensor) -> torch.Tensor:
         self._module.config.vision_config._attn_implementation = "sdpa"  # the text model's own has spread to it
-        moved = {name: each.to(like.device, non_blocking=True) for name, each in pixels.items()}
+        moved = self.family.tower_inputs(self._module, pixels, like.device)
         liveness.tick()
         return self.family.image_features(self._module, moved | {"pixel_values": moved["pixel_values"].to(like.dtype)})
 

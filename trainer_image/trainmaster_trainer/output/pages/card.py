@@ -70,6 +70,7 @@ def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: i
         prompts=[_FRAMES[each] for each in run.record.get("formats", ()) if each in _FRAMES],
         auto_class=auto_class,
         labels=labels,
+        has_images=bool(run.record.get("plan", {}).get("images")),
         name=json.dumps(name),
         serving=adapter and base and _vllm_command(adapter, _on_hub(base) or base, commit, "path/to/this/folder"),
         base_arguments=json.dumps(_on_hub(base) or base) + (f', revision="{commit}"' if commit else ""),

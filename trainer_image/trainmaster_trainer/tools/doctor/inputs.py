@@ -15,6 +15,7 @@ import transformers
 
 from trainmaster.api.base import Json
 from trainmaster.planning.memory import logits_per_chunk
+from trainmaster_trainer.tools.doctor import pictures
 
 END, ROWS, LENGTH = 0, 12, 256
 WORDS = ["<end>", *(f"w{number}" for number in range(1, 512))]
@@ -36,6 +37,7 @@ class Row(NamedTuple):
     prompt: list[int]
     answer: list[int]  # the trainer adds END
     rejected: list[int] | None = None
+    image: int | None = None  # the number of the picture that the prompt starts with
 
 
 def _model(kind: str, **changes: object) -> Any:
@@ -53,6 +55,14 @@ def large_vocabulary() -> Any:
 
 def gemma3() -> Any:
     return _model("gemma3_text", sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
+
+
+def gemma3_with_tower() -> Any:
+    layers = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    text = _SIZES | layers | {"vocab_size": len(WORDS) + len(pictures.TOKENS)}
+    model = transformers.AutoModelForCausalLM.from_config(pictures.config(text, len(WORDS)))
+    model.model.multi_modal_projector.mm_input_projection_weight.normal_(std=0.05)  # it starts as zeros
+    return model
 
 
 def one_sliding_layer() -> Any:
@@ -133,6 +143,13 @@ def pairs() -> list[Row]:
     return [row._replace(rejected=other.answer) for row, other in zip(answers(), answers(1), strict=True)]
 
 
+def with_pictures() -> list[Row]:
+    """Three pictures, each with several questions, and rows without one."""
+    return [
+        Row(row.prompt[: LENGTH // 4], row.answer, image=number % 4 or None) for number, row in enumerate(answers())
+    ]
+
+
 def copies_for_several_chunks() -> int:
     logits = _LARGE_VOCABULARY * sum(len(row.answer) + 1 for row in answers())
     return math.ceil(1.1 * logits_per_chunk(compiled=True) / logits)
@@ -144,9 +161,11 @@ def document(length: int) -> list[Row]:
 
 
 def _as_json(row: Row) -> Json:
-    prompt, answer, rejected = (" ".join(WORDS[token] for token in tokens or ()) for tokens in row)
+    prompt, answer, rejected = (" ".join(WORDS[token] for token in tokens or ()) for tokens in row[:3])
     if rejected:
         return {"prompt": prompt, "chosen": f" {answer}", "rejected": f" {rejected}"}
+    if row.image:
+        return {"prompt": f"<image> {prompt}", "completion": f" {answer}", "image": pictures.url(row.image)}
     return {"prompt": prompt, "completion": f" {answer}"} if prompt else {"text": answer}
 
 
@@ -156,11 +175,13 @@ def write_rows(file: Path, rows: list[Row]) -> list[Json]:
     return [{"source": str(file)}]
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, special: dict[str, str] | None = None) -> None:
     vocabulary = {word: number for number, word in enumerate(WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=WORDS[END]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=WORDS[END]).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=WORDS[END], extra_special_tokens=special or {}
+    ).save_pretrained(folder)
 
 
 @dataclass(frozen=True)
@@ -178,7 +199,10 @@ class Inputs:
         for parameter in model.parameters():  # exact in every format, so that an export differs only where it learned
             parameter.copy_(parameter.bfloat16().half())
         model.save_pretrained(folder / "model")
-        write_tokenizer(folder / "model")
+        has_images = any(row.image for row in rows)
+        write_tokenizer(folder / "model", pictures.TOKENS if has_images else None)
+        if has_images:
+            pictures.write_processor(folder / "model")
         if self.adapter:
             self.adapter(model).save_pretrained(folder / "adapter", save_embedding_layers=False)
         return {

@@ -11,6 +11,7 @@ import transformers
 from torchao.quantization import to_nf4
 
 from trainmaster.api.base import Json
+from trainmaster_trainer.tools.doctor import pictures
 from trainmaster_trainer.tools.doctor.inputs import END, Row
 
 Tensors = dict[str, torch.Tensor]
@@ -24,6 +25,8 @@ def load(folder: Path | str) -> Any:
 
 def starting_model(spec: Json) -> Any:
     model, lora = load(spec["model"]["source"]), spec.get("lora")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("vision_tower" not in name and "multi_modal_projector" not in name)
     if not lora:
         return model
     for layer in model.model.layers.modules() if lora.get("quantize") else ():
@@ -41,26 +44,27 @@ def trained(model: Any) -> Tensors:
     return {name.replace(".default.", "."): each for name, each in model.named_parameters() if each.requires_grad}
 
 
-def logits(model: Any, prompt: list[int], continuation: list[int]) -> torch.Tensor:
+def logits(model: Any, prompt: list[int], continuation: list[int], image: int | None = None) -> torch.Tensor:
     """Those that predict each token of the continuation."""
-    tokens = torch.tensor([[*prompt, *continuation[:-1]]])
-    return model(input_ids=tokens, logits_to_keep=len(continuation), use_cache=False).logits[0]
+    tokens = [*prompt, *continuation[:-1]]
+    inputs = pictures.plain_inputs(model, image, tokens) if image else {"input_ids": torch.tensor([tokens])}
+    return model(**inputs, logits_to_keep=len(continuation), use_cache=False).logits[0]
 
 
-def _log_prob(model: Any, prompt: list[int], continuation: list[int]) -> torch.Tensor:
-    return -F.cross_entropy(logits(model, prompt, continuation), torch.tensor(continuation), reduction="sum")
+def _log_prob(model: Any, prompt: list[int], continuation: list[int], image: int | None = None) -> torch.Tensor:
+    return -F.cross_entropy(logits(model, prompt, continuation, image), torch.tensor(continuation), reduction="sum")
 
 
-def _continuations(model: Any, rows: list[Row]) -> Iterator[tuple[list[int], list[int]]]:
+def _continuations(model: Any, rows: list[Row]) -> Iterator[tuple[list[int], list[int], int | None]]:
     for row in rows:
         tokens = [*row.answer, END]
         if row.prompt:
-            yield row.prompt, tokens
+            yield row.prompt, tokens, row.image
             continue
         # A document. Through its windows a token sees only so far, and RoPE knows only distances, so it can be cut.
         reach = model.config.sliding_window * model.config.num_hidden_layers
         for start in range(1, len(tokens), _PIECE):
-            yield tokens[max(0, start - reach) : start], tokens[start : start + _PIECE]
+            yield tokens[max(0, start - reach) : start], tokens[start : start + _PIECE], None
 
 
 def _losses(model: Any, spec: Json, rows: list[Row]) -> Iterator[torch.Tensor]:
@@ -72,7 +76,7 @@ def _losses(model: Any, spec: Json, rows: list[Row]) -> Iterator[torch.Tensor]:
             yield -F.logsigmoid(spec["preference"]["beta"] * (lead - lead.detach())) / len(rows)
         return
     parts = list(_continuations(model, rows))
-    targets = sum(len(continuation) for _, continuation in parts)
+    targets = sum(len(continuation) for _, continuation, _ in parts)
     yield from (-_log_prob(model, *part) / targets for part in parts)
 
 

@@ -119,6 +119,7 @@ def _kinds_of_model() -> Iterator[Trial]:
         "LoRA on experts", "Leave experts out of lora.targetModules.", {"lora": {"alsoTrain": ["gate"]}}, adapted
     )
     yield Trial("sliding window", _UNCOMPILED, inputs=Inputs(inputs.gemma3))
+    yield Trial("images", _UNCOMPILED, inputs=Inputs(inputs.gemma3_with_tower, rows=inputs.with_pictures))
     yield long_sequence(_LONG)
     yield Trial("heads of 512", _UNCOMPILED, inputs=Inputs(inputs.gemma4))
     yield Trial("heads of 192/128", _UNCOMPILED, inputs=Inputs(inputs.deepseek))
