@@ -65,7 +65,7 @@ spec:
           spec:
             properties:
               task:
-                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on chosen and rejected answers, learning from a teacher, labelling texts, reinforcement learning, or scoring a model without training it. Default: sft.'
+                description: 'Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, tuning on preferences, learning from a teacher, labelling texts, a reward model, an embedding model, reinforcement learning, or scoring a model without training it. Default: sft.'
                 enum:
                 - sft
                 - pretrain
@@ -73,6 +73,8 @@ spec:
                 - preference
                 - distill
                 - classify
+                - reward
+                - embed
                 - grpo
                 - evaluate
                 type: string
@@ -182,6 +184,12 @@ spec:
                     minItems: 1
                     type: array
                     description: Ends of the names of modules to train whole, such as lm_head.
+                  variant:
+                    enum:
+                    - dora
+                    - rslora
+                    type: string
+                    description: dora also learns each output's magnitude. rslora scales the update by alpha / sqrt(rank).
                   quantize:
                     type: string
                     description: "Hold the frozen blocks' matrices in 4 bits: QLoRA."
@@ -201,7 +209,7 @@ spec:
                     description: 'Take that adapter even if it seems to have been trained on another model. Default: false.'
                     type: boolean
                   merge:
-                    description: 'Also write the whole model, with the adapter added in, to model/. On for a classifier. Default: false.'
+                    description: 'Also write the whole model, with the adapter in it, to model/. On for classify, reward and embed. Default: false.'
                     type: boolean
                 type: object
                 description: Freeze the model, and train low-rank adapters on it.
@@ -301,11 +309,12 @@ spec:
               preference:
                 properties:
                   loss:
-                    description: 'simpo needs no reference model. Default: dpo.'
+                    description: 'simpo needs no reference model. kto takes single answers, each marked good or bad. Default: dpo.'
                     enum:
                     - dpo
                     - ipo
                     - simpo
+                    - kto
                     type: string
                   beta:
                     exclusiveMinimum: true
@@ -320,6 +329,16 @@ spec:
                     description: 'Adds this much cross-entropy on the chosen answers. Default: 0.0.'
                     minimum: 0
                     type: number
+                  desirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: Of a good answer (kto). With neither weight, the rarer kind is weighted up to the other.
+                    minimum: 0
+                  undesirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'Of a bad answer (kto). Beside the other: 1.'
+                    minimum: 0
                   reference:
                     properties:
                       source:
@@ -896,6 +915,13 @@ spec:
                     minItems: 2
                     type: array
                     description: "A classifier's classes. Where rows have numbers, 0 is the first. Default: those that the file declares, else those of the rows."
+                  problemType:
+                    enum:
+                    - singleLabel
+                    - multiLabel
+                    - regression
+                    type: string
+                    description: 'Whether a classifier gives a text one class, any number of them, or a number. Default: told from the labels, and refused where they could be either.'
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .validationFraction
@@ -1214,6 +1240,8 @@ spec:
                     - preference
                     - distill
                     - classify
+                    - reward
+                    - embed
                     - grpo
                     type: string
                     description: 'For task: evaluate, whose rows and metrics to use. Default: told from the model and the rows.'

@@ -11,3 +11,11 @@ def assert_steady(ranks, plan, layers, syncs=1):
         if plan.compiled and plan.engine == "fsdp2":
             assert min(growth_in_steps(lines, "graph_runs")) >= layers
             assert lines[0]["most_variants"] < layers, "the blocks share their graphs"
+
+
+def assert_settled(ranks):
+    """For jobs whose blocks have several graphs, or whose convolutions cuDNN plans for each size."""
+    for lines in ranks:
+        settled = lines[next(number for number, line in enumerate(lines) if line["event"] == "validation") :]
+        assert (lines[-1]["graphs"], lines[-1]["graph_breaks"]) == (settled[0]["graphs"], [])
+        assert set(growth_in_steps(settled, "syncs")) == {1}

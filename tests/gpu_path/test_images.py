@@ -1,14 +1,13 @@
 """Images on CUDA."""
 
 import json
-import math
 import re
 
 import pytest
-import torch
 import transformers
 
-from tests.gpu_path.checks import assert_steady
+from tests.gpu_path.checks import assert_settled, assert_steady
+from tests.support.architectures import write_empty_model
 from tests.support.jobs import merged, write_rows
 from tests.support.marks import sampled
 from tests.support.training import grpo
@@ -52,7 +51,7 @@ def test_images_of_new_sizes_compile_no_new_graph(on_gpus, tmp_path, name):
     source = save_vision_model(kind, tmp_path / kind)
     seen = on_gpus(**settings_for(source, rows_with_images(tmp_path, 90), tmp_path, **changes))
     assert seen.result.report.plan.compiled and not seen.result.report.warnings
-    assert_steady(seen.ranks, seen.result.report.plan, layers=4)
+    assert_settled(seen.ranks)
 
 
 def test_the_sampler_takes_images(on_gpus, tmp_path):
@@ -60,7 +59,10 @@ def test_the_sampler_takes_images(on_gpus, tmp_path):
         save_vision_model("qwen3_vl", tmp_path / "model"),
         {"training": {"maxSteps": 2, "compile": False, "imageCache": "1Gi"}},
     )
-    seen = on_gpus(**merged(grpo(), settings_for(source, rows_with_images(tmp_path, 20), tmp_path, **job)))
+    seen = on_gpus(
+        also=[("unlike_answers",)],
+        **merged(grpo(), settings_for(source, rows_with_images(tmp_path, 20), tmp_path, **job)),
+    )
     assert seen.result.column("step") == [1, 2]
 
 
@@ -69,20 +71,9 @@ def save_gemma3_12b(folder):
     tiny = transformers.AutoConfig.from_pretrained(save_vision_model("gemma3", folder))
     sizes = next(each for pattern, each in KNOWN_MODELS.items() if re.fullmatch(pattern, "google/gemma-3-12b-it"))
     ids = {key: value for key, value in tiny.to_dict().items() if key.endswith("_token_index")}
-    config = transformers.AutoConfig.for_model(**sizes, **ids, dtype="bfloat16")
-    config.save_pretrained(folder)
     transformers.Gemma3ImageProcessorPil(size={"height": 896, "width": 896}).save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 256}))
-    with torch.device("meta"):
-        model = transformers.AutoModelForImageTextToText.from_config(config)
-    header, end = {}, 0
-    for name, each in model.named_parameters():
-        start, end = end, end + 2 * math.prod(each.shape)
-        header[name] = {"dtype": "BF16", "shape": list(each.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode().ljust(1 << 20)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
-    return folder
+    return write_empty_model(folder, sizes | ids)
 
 
 @pytest.mark.acceptance

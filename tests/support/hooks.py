@@ -322,3 +322,19 @@ def count_calls(target, file):
             notes.write(".")
 
     _intercept(target, None, None, note)
+
+
+def note_embeddings(file):
+    """Each micro-batch's, and whether they have a gradient."""
+    import torch
+
+    from trainmaster_trainer.engines.fsdp2.outputs import Outputs
+
+    pooled, seen = Outputs.pooled, []
+
+    def noting(outputs):
+        seen.append(((vectors := pooled(outputs)).requires_grad, vectors.detach()))
+        torch.save(seen, file)
+        return vectors
+
+    Outputs.pooled = noting

@@ -104,6 +104,22 @@ def build_data_folder(folder):
             for row, right, wrong in pairs
         ],
     )
+    rated = zip(rows[:6], answers, (True, False, False, True, False, False), strict=False)
+    write_rows(
+        folder / "rated.jsonl",
+        [{"prompt": row["question"], "completion": said, "label": label} for row, said, label in rated],
+    )
+    write_rows(
+        folder / "triplets.jsonl",
+        [
+            {
+                "anchor": row["question"],
+                "positive": row["context"][number:90],
+                "negative": "or " * number + said,
+            }
+            for number, (row, said) in enumerate(zip(rows[:6], answers, strict=False))
+        ],
+    )
     topics = [
         {"text": row["context"], "textPair": row["question"] * (number % 2), "label": ("b", "a", "c")[number % 3]}
         for number, row in enumerate(rows[:6])

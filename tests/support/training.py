@@ -180,6 +180,9 @@ DISTILL = {
     "data": on_file("six.jsonl"),
 }
 CLASSIFY = {"task": "classify", "data": on_file("topics.jsonl")}
+KTO = {"task": "preference", "preference": {"loss": "kto"}, "data": on_file("rated.jsonl")}
+REWARD = {"task": "reward", "data": on_file("pairs.jsonl")}
+EMBED = {"task": "embed", "data": on_file("triplets.jsonl")}
 
 
 def reward(name, **settings):

@@ -58,7 +58,13 @@ def test_two_ranks_follow_a_plain_loop_and_the_result_loads(train, data, name, l
     f1 = [2 * ((said == n) & (labels == n)).sum() / ((said == n).sum() + 2) for n in range(3)]
     assert result.metrics[-1]["validationAccuracy"] == pytest.approx((said == labels).float().mean().item())
     assert result.report.progress.metrics["validationMacroF1"] == pytest.approx(sum(f1).item() / 3, abs=1e-4)
-    assert generate(result.folder, json.dumps(rows[1])) == "abc"[said[1]]
+    label, *chances = generate(result.folder, json.dumps(rows[1])).split("\n")
+    assert label == "abc"[said[1]]
+    assert [float(each[3:]) for each in sorted(chances)] == pytest.approx(expected[1].softmax(0).tolist(), abs=1e-3)
+    scores = json.loads((result.folder / "evaluation.json").read_text())
+    assert scores["confusion"]["counts"] == torch.bincount(3 * labels + said, minlength=9).view(3, 3).tolist()
+    assert len(scores["mistakes"]) == (said != labels).sum()
+    assert "The confusion matrix" in (result.folder / "report.html").read_text()
 
 
 def labelled(tmp_path, name, labels):
@@ -70,7 +76,7 @@ def test_numbers_are_ordered_by_value_however_they_are_spelt_and_an_adapter_alon
     result = train(task="classify", model={"source": "pvc://data/bert"}, lora={"merge": False}, data=rows)
     assert json.loads((result.folder / "adapter/labels.json").read_text()) == ["1", "2", "10"]
     assert "1 because the label is empty" in result.report.warnings[0]
-    assert generate(result.folder, "Some text", f"--volume=data={data}") in ("1", "2", "10")
+    assert generate(result.folder, "Some text", f"--volume=data={data}").split()[0] in ("1", "2", "10")
 
 
 def test_a_trained_head_is_kept_for_its_own_labels_and_replaced_for_others(train, tmp_path):
@@ -87,7 +93,7 @@ def test_a_trained_head_is_kept_for_its_own_labels_and_replaced_for_others(train
         (["a", "b"], ["a", "c"], "b.jsonl, line 2: label c is not in the training data"),
         (["good", "Good", "bad"], ["bad"], "Spell it one way"),
         (["a"], ["a"], "needs 2 to"),
-        ([["a"], "b"], ["b"], "label must be text, not list"),
+        (["a", "b"], [["a", "b"]], "b.jsonl, line 1: its label is a list"),
     ],
 )
 def test_labels_that_cannot_work_are_named(train, tmp_path, training, validation, complaint):

@@ -7,13 +7,21 @@ import pytest
 
 from tests.support import hooks
 from tests.support.jobs import job, merged
-from tests.support.training import CLASSIFY, DISTILL, PREFERENCE, pretraining
+from tests.support.training import CLASSIFY, DISTILL, EMBED, KTO, PREFERENCE, REWARD, pretraining
 from tests.trainer.test_resume import assert_same_run
 from trainmaster.api.reasons import Failure
 from trainmaster.planning.plan import Planner
 
 pytestmark = pytest.mark.slow
-each_task = pytest.mark.parametrize("task", [PREFERENCE, DISTILL, CLASSIFY], ids=lambda task: task["task"])
+TASKS = {
+    "preference": PREFERENCE,
+    "distill": DISTILL,
+    "classify": CLASSIFY,
+    "kto": KTO,
+    "reward": REWARD,
+    "embed": EMBED,
+}
+each_task = pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 
 
 @each_task
@@ -25,7 +33,10 @@ def test_no_layout_kill_or_resize_changes_the_losses(train, task):
     kill = partial(hooks.signal_at, "training.trainer:Trainer.train_step", 3, signal.SIGKILL)
     train("killed", hook=kill, expect="Killed", **settings)
     assert_same_run(train("killed", **settings), expected)
-    tensor = {"parallelism": {"tensor": 2}, "training": {"activationCheckpointing": "full", "microBatchSize": 1}}
+    tensor = {
+        "parallelism": {"context" if task is EMBED else "tensor": 2},
+        "training": {"activationCheckpointing": "full", "microBatchSize": 1},
+    }
     train("resized", ranks=2, hook=partial(hooks.stop_during_step, 2), expect="Preempted", **merged(settings, tensor))
     resized = train("resized", ranks=2, **merged(settings, {"training": {"packing": False, "microBatchSize": 1}}))
     for key in ("loss", "gradNorm", "validationLoss", "tokens"):

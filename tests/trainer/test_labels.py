@@ -86,7 +86,7 @@ def test_labels_that_look_alike_are_one(preview, label, twin):
 
 
 def test_scores_are_no_classes_unless_the_spec_lists_them(preview):
-    assert "Regression" in labels_of(preview, [0.5, 1, 1.5], fails=True)
+    assert "data.problemType: regression" in labels_of(preview, [0.5, 1, 1.5], fails=True)
     assert labels_of(preview, [0.5, 1, 1.5], labels=["0.5", "1", "1.5"]) == ["0.5", "1", "1.5"]
 
 

@@ -25,6 +25,10 @@ class Lora(Section):
     also_train: list[Name] | None = Field(
         None, min_length=1, max_length=1024, description="Ends of the names of modules to train whole, such as lm_head."
     )
+    variant: Literal["dora", "rslora"] | None = Field(
+        None,
+        description="dora also learns each output's magnitude. rslora scales the update by alpha / sqrt(rank).",
+    )
     quantize: Literal["nf4"] | None = Field(None, description="Hold the frozen blocks' matrices in 4 bits: QLoRA.")
     start: ModelLocation | None = Field(
         None,
@@ -37,7 +41,7 @@ class Lora(Section):
     )
     merge: bool = Field(
         False,
-        description="Also write the whole model, with the adapter added in, to model/. On for a classifier.",
+        description="Also write the whole model, with the adapter in it, to model/. On for classify, reward and embed.",
     )
 
     @property

@@ -80,7 +80,7 @@ class Requirement(Section):
 
 
 class Evaluation(Section):
-    task: Literal["sft", "pretrain", "preference", "distill", "classify", "grpo"] | None = Field(
+    task: Literal["sft", "pretrain", "preference", "distill", "classify", "reward", "embed", "grpo"] | None = Field(
         None,
         description="For task: evaluate, whose rows and metrics to use. Default: told from the model and the rows.",
     )

@@ -21,7 +21,7 @@ def run_settings(spec: Spec) -> Json:
     if lora := spec.lora:
         targets = sorted(lora.target_modules or ["all-linear"])
         entries["lora"] = {"rank": lora.rank, "alpha": lora.scaled_alpha, "targetModules": targets}
-        later = {"alsoTrain": sorted(lora.also_train or ()), "quantize": lora.quantize}
+        later = {"alsoTrain": sorted(lora.also_train or ()), "quantize": lora.quantize, "variant": lora.variant}
         entries |= {f"lora.{key}": value for key, value in later.items() if value}
     if grpo := spec.grpo:
         entries |= {"grpo.generations": grpo.generations, "grpo.maxNewTokens": grpo.max_new_tokens}
@@ -29,6 +29,8 @@ def run_settings(spec: Spec) -> Json:
     if sweep := spec.sweep:
         entries |= {f"sweep.parameters.{path}": values for path, values in sweep.parameters.items()}
         entries |= {"sweep.metric": sweep_metric(spec), "sweep.stopEarly": sweep.stop_early}
+    if spec.reads_ratings:
+        entries["preference.loss"] = "kto"
     if spec.evaluation.task:
         entries["evaluation.task"] = spec.evaluation.task
     if spec.training.vision == "train":
@@ -59,6 +61,6 @@ def differences(before: Json, after: Json) -> str:
 
 def starting_identity(fingerprint: Json, precision: str) -> Json:
     """Without what makes no difference to the model before its first step. A new adapter adds nothing to it."""
-    of_steps = ("lora", "training.globalBatchSize", "training.vision", "optimizer.name")
+    of_steps = ("lora", "lora.variant", "training.globalBatchSize", "training.vision", "optimizer.name")
     kept = {key: value for key, value in fingerprint.items() if key not in of_steps}
     return kept | {"training.precision": precision}

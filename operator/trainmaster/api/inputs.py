@@ -128,6 +128,7 @@ class DataSource(Section):
     )
 
 
+ProblemType = Literal["singleLabel", "multiLabel", "regression"]
 Sources = Annotated[list[DataSource], Field(min_length=1, max_length=128)]
 
 
@@ -167,6 +168,11 @@ class Data(Section):
         max_length=10_000,
         description="A classifier's classes. Where rows have numbers, 0 is the first. Default: those that the file "
         "declares, else those of the rows.",
+    )
+    problem_type: ProblemType | None = Field(
+        None,
+        description="Whether a classifier gives a text one class, any number of them, or a number. Default: told from "
+        "the labels, and refused where they could be either.",
     )
 
     rules = (

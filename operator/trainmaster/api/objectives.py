@@ -20,12 +20,20 @@ class ReferenceModel(Section):
 
 
 class Preference(Section):
-    loss: Literal["dpo", "ipo", "simpo"] = Field("dpo", description="simpo needs no reference model.")
+    loss: Literal["dpo", "ipo", "simpo", "kto"] = Field(
+        "dpo", description="simpo needs no reference model. kto takes single answers, each marked good or bad."
+    )
     beta: float | None = Field(None, gt=0, description="Scales the rewards. Default: 0.1, and 2 for simpo.")
     margin: float | None = Field(
         None, ge=0, description="By how much the chosen reward is to lead (dpo, simpo). Default: 0, and 0.5 for simpo."
     )
     sft_weight: float = Field(0.0, ge=0, description="Adds this much cross-entropy on the chosen answers.")
+    desirable_weight: float | None = Field(
+        None,
+        gt=0,
+        description="Of a good answer (kto). With neither weight, the rarer kind is weighted up to the other.",
+    )
+    undesirable_weight: float | None = Field(None, gt=0, description="Of a bad answer (kto). Beside the other: 1.")
     reference: ReferenceModel | None = Field(None, description="What rewards are measured against. Default: the model.")
 
     @property

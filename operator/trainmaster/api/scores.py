@@ -8,7 +8,7 @@ from trainmaster.api.evaluation import AnswerMetric
 from trainmaster.api.fields import keys_of
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
-from trainmaster.api.tasks import TASK_KINDS
+from trainmaster.api.tasks import KTO_SCORES, TASK_KINDS
 
 _OF_EXPERTS = ("balancingLoss", "maxExpertLoad")
 
@@ -19,7 +19,7 @@ def score_name(stated: str) -> str:
 
 
 def lower_is_better(name: str) -> bool:
-    return name.lower().endswith(("loss", "load", "unduecalls"))
+    return name.lower().endswith(("loss", "load", "unduecalls", "meanabsoluteerror"))
 
 
 def of_each_set(spec: Spec, names: list[str]) -> list[str]:
@@ -36,6 +36,8 @@ def answer_scores(spec: Spec) -> list[str]:
 def _validation_scores(spec: Spec) -> list[str]:
     if spec.grpo and spec.scored_task == "grpo":
         return ["reward", *(f"rewards/{name}" for name in spec.grpo.reward_names)]
+    if spec.preference and spec.preference.loss == "kto":
+        return [*KTO_SCORES, *_OF_EXPERTS]
     kinds = TASK_KINDS.values() if spec.is_untold else [spec.kind]
     return [*dict.fromkeys(name for kind in kinds for name in kind.scores), *_OF_EXPERTS]
 
@@ -49,7 +51,7 @@ def sweep_metric(spec: Spec) -> str:
     if spec.sweep and spec.sweep.metric:
         return score_name(spec.sweep.metric)
     if _varies_its_loss(spec):
-        return "hardLoss" if spec.distillation else "rewardAccuracy"
+        return "hardLoss" if spec.distillation else "logRatioMargin" if spec.reads_ratings else "rewardAccuracy"
     return "reward" if spec.grpo else "loss"
 
 

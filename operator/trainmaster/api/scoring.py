@@ -6,7 +6,7 @@ from trainmaster.api.fields import set_field
 # On that job's own validation rows, these make the scores come out as its own.
 _ON_ITS_ROWS = {
     "training": ("sequenceLength", "precision", "seed"),
-    "data": ("format", "formatOptions", "specialTokens", "overlong", "labels"),
+    "data": ("format", "formatOptions", "specialTokens", "overlong", "labels", "problemType"),
     "evaluation": ("maxExamples", "generate"),
 }
 
@@ -37,5 +37,7 @@ def take_over_scoring(stated: Json, trained: Json) -> None:
     for section, keys in _ON_ITS_ROWS.items():
         for key in (key for key in keys if key in trained.get(section, {})):
             stated.setdefault(section, {}).setdefault(key, trained[section][key])
+    if task == "embed" and (size := trained.get("training", {}).get("globalBatchSize")):  # the loss's negatives
+        stated.setdefault("training", {}).setdefault("globalBatchSize", size)
     for section in trained.keys() & {"distillation", "grpo"}:
         stated.setdefault(section, {key: value for key, value in trained[section].items() if key != "rollouts"})

@@ -33,13 +33,13 @@ def _drop_former_default(stated: Json, path: tuple[str, ...], default: object) -
 
 
 class Spec(Section):
-    task: Literal["sft", "pretrain", "prompt-learning", "preference", "distill", "classify", "grpo", "evaluate"] = (
-        Field(
-            "sft",
-            description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, "
-            "tuning on chosen and rejected answers, learning from a teacher, labelling texts, reinforcement learning, "
-            "or scoring a model without training it.",
-        )
+    task: Literal[
+        "sft", "pretrain", "prompt-learning", "preference", "distill", "classify", "reward", "embed", "grpo", "evaluate"
+    ] = Field(
+        "sft",
+        description="Supervised fine-tuning, pre-training on plain text, learning prompts for a frozen model, "
+        "tuning on preferences, learning from a teacher, labelling texts, a reward model, an embedding model, "
+        "reinforcement learning, or scoring a model without training it.",
     )
     model: Model = Field(description="The model to train.")
     lora: Lora | None = Field(None, description="Freeze the model, and train low-rank adapters on it.")
@@ -91,15 +91,20 @@ class Spec(Section):
         return (self.evaluation.task or "sft") if self.task == "evaluate" else self.task
 
     @property
+    def reads_ratings(self) -> bool:
+        """Whether a row is one answer, marked good or bad, and no pair."""
+        return bool(self.preference and self.preference.loss == "kto" and self.scored_task == "preference")
+
+    @property
     def freezes_model(self) -> bool:
         return self.lora is not None or self.prompt_learning is not None or not self.kind.trains
 
     @property
     def writes_whole_model(self) -> bool:
-        """A classifier's labels are in its config, which an adapter does not have, so by default it is merged."""
+        """Labels and pooling are settings of a whole model, so by default such an adapter is merged."""
         if not self.kind.trains:
             return False
-        if self.lora and self.kind.classifies and "merge" not in self.lora.model_fields_set:
+        if self.lora and self.kind.pools and "merge" not in self.lora.model_fields_set:
             return True
         return self.lora.merge if self.lora else not self.freezes_model
 

@@ -98,6 +98,8 @@ def preview(
         + (
             "The loss is on the answers that the model writes."
             if spec.grpo
+            else "The loss is on each text as a whole."
+            if spec.kind.pools
             else "The loss is on what is \u27e6marked\u27e7."
         )
     )
@@ -110,6 +112,8 @@ def _summary(found: Json) -> Iterator[str]:
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
         share = f" {found['trainedShare']:.1%} of them are trained on." if "trainedShare" in found else ""
         yield f"Tokens in an example: {spread}.{share}"
+    if "classes" in found:
+        yield "Rows of each class: " + ", ".join(f"{name} {count:,}" for name, count in found["classes"].items())
     if "sharedTokens" in found:
         yield f"{found['sharedTokens']:.1%} of a step's tokens are in shared prefixes, and are not computed again."
     if "whyNotShared" in found:

@@ -39,7 +39,8 @@ def _of_adapters(work: Workload) -> float:
     if not (lora := work.spec.lora):
         return 0
     mask = 1 / work.number_bytes if work.spec.resources.gpu else 1
-    return lora.rank * len(work.adapted) + sum(each.inputs for each in work.adapted) * (1 + mask) * (lora.dropout > 0)
+    dropped = sum(each.inputs for each in work.adapted) * (1 + mask) * (lora.dropout > 0)
+    return lora.rank * len(work.adapted) + dropped + work.magnitudes  # a magnitude's gradient needs the output
 
 
 def _measured(work: Workload, shape: MeasuredShape, recomputation: Recomputation, is_fullest: bool) -> float:

@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "gpt2": Architecture(is_splittable=True, is_gpt2_style=True),
     "bert": Architecture(is_encoder=True, is_splittable=True, has_sentence_head=True),
     "megatron-bert": Architecture(is_encoder=True, is_splittable=True),
-    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Architecture(is_encoder=True, only_classifies=True)),
+    **dict.fromkeys(
+        ("roberta", "xlm-roberta", "camembert", "mpnet"), Architecture(is_encoder=True, only_classifies=True)
+    ),
 }
 UNKNOWN = Architecture(is_understood=False)

@@ -46,12 +46,15 @@ def _of_data(spec: Spec) -> Iterator[tuple[str, str]]:
         each.format for each in (data, *(data.train or ()), *(data.validation or ()))
     ):
         yield "data.format", f"task: {spec.task} tells the layout of its rows from their columns"
-    if spec.kind.classifies or spec.kind.reads_documents or spec.prompt_learning:
+    reads_plain_texts = spec.kind.has_classes or spec.kind.embeds
+    if reads_plain_texts or spec.kind.reads_documents or spec.prompt_learning:
         # A template that is given to a language model is at least exported with it.
-        for name in _changed(data, "format_options", "special_tokens", *(["chat_template"] * spec.kind.classifies)):
+        for name in _changed(data, "format_options", "special_tokens", *(["chat_template"] * reads_plain_texts)):
             yield f"data.{name}", f"task: {spec.task} reads no chats"
-    if data.labels and not (spec.kind.classifies or spec.is_untold):
-        yield "data.labels", f"task: {spec.task} has no classes"
+    for name in () if spec.kind.has_classes or spec.is_untold else _changed(data, "labels", "problem_type"):
+        yield f"data.{name}", f"task: {spec.task} has no classes"
+    if data.labels and data.problem_type == "regression":
+        yield "data.labels", "a regression has no classes"
     if data.train and len(data.train) == 1 and data.train[0].weight:
         yield "data.train[0].weight", "there is only one source"
     for role, sources in (("train", data.train), ("validation", data.validation)):
@@ -89,6 +92,10 @@ def _of_the_recipe(spec: Spec) -> Iterator[tuple[str, str]]:
             yield "preference.reference", f"{preference.loss} has no reference model"
         if preference.margin is not None and preference.loss == "ipo":
             yield "preference.margin", "ipo's margin follows from beta"
+        if preference.margin is not None and preference.loss == "kto":
+            yield "preference.margin", "kto has no pairs"
+        for name in _changed(preference, "desirable_weight", "undesirable_weight") if preference.loss != "kto" else ():
+            yield f"preference.{name}", "only kto weighs good answers against bad ones"
     if spec.grpo and not spec.grpo.uses_vllm:
         for name in _changed(spec.grpo.rollouts, "gpus", "max_lag", "image"):
             yield f"grpo.rollouts.{name}", "the built-in sampler uses the training weights. Set engine: vllm"

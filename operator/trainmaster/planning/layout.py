@@ -135,6 +135,8 @@ def _conflicts(spec: Spec, layout: Layout) -> Iterator[tuple[str, str]]:
         yield "model.addTokens", "prompt learning leaves the embeddings frozen. Use lora, or leave this out."
     if layout.engine not in spec.kind.engines:
         yield "parallelism.engine", f"task: {spec.task} does not run on {layout.engine}. Use fsdp2."
+    if spec.kind.embeds and layout.tensor > 1:
+        yield "parallelism.tensor", "an embedding model is sharded, not split. Use 1."
     if spec.freezes_model and layout.tensor > 1:
         yield "parallelism.tensor", "a frozen model is sharded, not split. Use 1."
     if layout.engine == "megatron" and layout.replicate > 1:
@@ -171,13 +173,13 @@ def _model_conflicts(spec: Spec, layout: Layout, shape: Shape) -> Iterator[tuple
     if shape.architecture.is_gpt2_style and layout.engine == "fsdp2" and spec.training.precision == "fp8-mixed":
         yield "training.precision", "on fsdp2, fp8-mixed has no form for GPT-2's layers. Use bf16-mixed, or megatron."
     if shape.architecture.is_encoder and not spec.kind.takes_encoders:
-        yield "task", f"a {shape.kind} model cannot write text. Use pretrain or classify."
-    if shape.architecture.only_classifies and not (spec.kind.classifies or spec.is_untold):
-        yield "task", f"a {shape.kind} model is not pre-trained here. Use classify."
-    if shape.architecture.is_encoder and spec.lora and not (spec.kind.classifies or spec.is_untold):
-        yield "lora", "it adapts causal models and classifiers only. Leave it out."
-    if shape.architecture.is_encoder and spec.kind.classifies and layout.tensor > 1:
-        yield "parallelism.tensor", "an encoder that classifies is sharded, not split. Use 1."
+        yield "task", f"a {shape.kind} model cannot write text. Use pretrain, classify, reward or embed."
+    if shape.architecture.only_classifies and not (spec.kind.pools or spec.is_untold):
+        yield "task", f"a {shape.kind} model is not pre-trained here. Use classify, reward or embed."
+    if shape.architecture.is_encoder and spec.lora and not (spec.kind.pools or spec.is_untold):
+        yield "lora", "it does not adapt an encoder's pre-training. Leave it out."
+    if shape.architecture.is_encoder and spec.kind.pools and layout.tensor > 1:
+        yield "parallelism.tensor", "an encoder is split only in pre-training. Use 1."
     if shape.architecture.is_encoder and layout.context > 1:
         yield "parallelism.context", "it splits causal models only. Use 1."
     if not shape.packs and layout.context > 1:

@@ -63,7 +63,7 @@ class Planner:
         if not (self.shape and self.shape.understood):
             return None
         shape, teacher = self.shape, self.teacher if self.teacher and self.teacher.understood else None
-        if self.spec.kind.classifies:  # it has no output embeddings of its own
+        if self.spec.kind.pools:  # it has no output embeddings of its own
             shape = replace(shape, config=shape.config | {"tie_word_embeddings": True})
         typical = self.typical_length or self.length
         return Workload(self.spec, shape, self.length, self.precision, typical, teacher, self.images)

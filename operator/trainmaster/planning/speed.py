@@ -74,7 +74,9 @@ def step_seconds(work: Workload, choice: Choice, card: Card | None) -> float:
         flops += rows * work.images.flops_per_row(shape.towers, work.trained_in_towers > 0) * layout.model_ranks
     if layout.engine == "fsdp2":  # every tensor rank computes the whole head
         flops += examples * 6 * shape.embedding * length * work.target_share * (layout.tensor - 1)
-    busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation])
+    looks_ahead = work.spec.kind.extra_forward * (micro_batches - 1) / micro_batches
+    looks_ahead -= work.spec.reads_ratings  # of a pair's two examples, one has no backward pass
+    busy = flops / layout.model_ranks / speed * (1 + _RECOMPUTED[choice.recomputation] + looks_ahead / 3)
     busy *= _slowed_by_experts(work, choice, tokens)
     busy += micro_batches * transfer(8 * blocks * tokens * shape.hidden * size, layout.tensor, 1, 8 * blocks)
     busy += micro_batches * blocks * _exchange_seconds(work, choice, card, tokens)

@@ -52,7 +52,7 @@ class Workload:
 
     @cached_property
     def target_share(self) -> float:
-        if self.spec.kind.classifies:
+        if self.spec.kind.pools:
             return 0.0
         return _MASKED_SHARE if self.shape.architecture.is_encoder else 1.0
 
@@ -77,7 +77,12 @@ class Workload:
             return 0
         whole = [each for name, each in self.shape.matrices.items() if self._is_trained_whole(name)]
         widths = sum(each.inputs + each.outputs for each in (*self.adapted, *self.adapted_experts))
-        return round(lora.rank * widths + sum(each.size for each in whole))
+        return round(lora.rank * widths + self.magnitudes + sum(each.size for each in whole))
+
+    @cached_property
+    def magnitudes(self) -> float:
+        """DoRA's, in a block."""
+        return sum(each.outputs for each in self.adapted if self.spec.lora and self.spec.lora.variant == "dora")
 
     def _is_trained_whole(self, name: str) -> bool:
         return any(f".{module}." in f".{name}." for module in (self.spec.lora and self.spec.lora.also_train) or ())

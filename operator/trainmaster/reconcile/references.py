@@ -15,6 +15,7 @@ from trainmaster.api.status import Source, Status
 from trainmaster.api.trials import trials_of
 from trainmaster.reconcile.access import access_of, take_over_access
 
+_WITHOUT_TEXT = {"classify": "a classifier", "reward": "a reward model", "embed": "an embedding model"}
 _PASSED_ON = ("task", "model", "lora", "preference", "distillation", "grpo", "training", "evaluation")
 
 
@@ -110,9 +111,9 @@ def _check_kind(path: str, stated: Json, source: Source) -> None:
         raise _refusal(path, source, "learns no prompts." if wants_prompts else "learns prompts, and leaves no model.")
     if path.endswith((".from", ".adapter")) and not source.adapter:
         raise _refusal(path, source, "leaves no adapter. Name it as the model instead.")
-    wants_text = not path.startswith("grpo.") and stated.get("task") not in ("classify", "evaluate")
-    if task == "classify" and wants_text:
-        raise _refusal(path, source, "leaves a classifier, which writes no text. Name another.")
+    wants_text = not path.startswith("grpo.") and stated.get("task") not in (*_WITHOUT_TEXT, "evaluate")
+    if task in _WITHOUT_TEXT and wants_text:
+        raise _refusal(path, source, f"leaves {_WITHOUT_TEXT[task]}, which writes no text. Name another.")
 
 
 def with_results(job: TrainingJob, sources: Mapping[str, Source], is_expected: bool = False) -> TrainingJob:

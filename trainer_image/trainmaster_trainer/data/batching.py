@@ -32,6 +32,7 @@ class RankBatch:
     sizes: list[GroupSize]  # of the whole step
     computed: Work
     metrics: Json = field(default_factory=dict)  # of how it was made
+    draws: Sequence[SampleRef] = ()  # of the whole step
 
     @property
     def lengths(self) -> list[int]:
@@ -59,6 +60,7 @@ class Batching:
     keeps_groups: bool = False
     keys_per_token: int = 0  # 0 if prefixes are not shared
     load_images: Callable[[np.ndarray, Sequence[np.ndarray]], BatchImages | None] | None = None
+    is_distinct: bool = False  # an example that a step has several times is computed once
 
     def collate(self, groups: Sequence[Group]) -> MicroBatch:
         batch = collate_forest(groups) if self.keys_per_token else collate(groups, self.packed)
@@ -80,7 +82,9 @@ class Batching:
         def unit(index: int) -> Group:
             return built(units[index][0])[units[index][1]]
 
-        work = _plain_work([size.tokens for group in sizes for size in group])
+        if self.is_distinct:
+            units = list({unit(index)[0].tokens.tobytes(): each for index, each in enumerate(units)}.values())
+        work = _plain_work([size.tokens for number, part in units for size in sizes[number][part]])
         capacity = (self.sequence_length if self.packed else 1) * self.micro_batch_size
         if self.keys_per_token:
             tokens = [[example.tokens for example in unit(index)] for index in range(len(units))]
@@ -93,7 +97,7 @@ class Batching:
             assign = assign_packed if self.packed else assign_padded
             micro_batches = assign(lengths, self.data_size, capacity, self.micro_batch_multiple)
         batches = [self.collate(list(map(unit, pack))) for pack in micro_batches[self.data_rank]]
-        return RankBatch([batch.pinned() for batch in batches] if self.pinned else batches, sizes, work)
+        return RankBatch([batch.pinned() for batch in batches] if self.pinned else batches, sizes, work, {}, draws)
 
 
 def _plain_work(lengths: list[int]) -> Work:

@@ -125,6 +125,8 @@ def _advice(row: Row, lost: list[str], task: str, has_an_answer: bool) -> str:
         return "If it marks a wrong answer, remove such rows. "
     if task == "classify":
         return f"To read it as a second text, map textPair: {first} in `columns`. "
+    if task == "embed":
+        return f"If it is a text that does not belong to the anchor, map negative: {first} in `columns`. "
     if "chosen" in keys:
         return "For pairs of answers, set task: preference. "
     if "label" in keys:

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 
 from trainmaster.api.base import Json
 
 IGNORED = -100
-CHOSEN, REJECTED = 0, 1  # the labels of a preference pair's sides
+CHOSEN, REJECTED = 0, 1  # the labels of a preference pair's sides, and of a good and a bad answer
+MISMATCHED = 2  # a prompt with another row's answer
+ANCHOR, POSITIVE, NEGATIVE = 0, 1, 2  # the texts of a row for embeddings
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,24 @@ class Example:
     targets: np.ndarray  # what each position must predict, or IGNORED
     token_types: np.ndarray | None = None
     label: int | None = None  # of the whole example
-    label_place: int = 0  # the position whose hidden state predicts the label
+    label_place: int = 0  # the position whose hidden state predicts the label, or the first of those that are pooled
     answers: tuple[str, ...] = ()  # all that count as right, where a row has several
     row: Json | None = None  # what a user's function is told of the row
     per_target: Mapping[str, np.ndarray] = field(default_factory=dict)  # whatever a loss needs, such as advantages
+    values: np.ndarray | None = None  # and what it needs of the whole example, such as a number to predict
+    companion: "Example | None" = None  # read for its loss, but not trained on
 
     @classmethod
     def next_token(cls, tokens: np.ndarray, trained: np.ndarray, label: int | None = None) -> "Example":
         """The last token is a target only, so it is not fed in."""
         tokens = tokens.astype(np.int64)
         return cls(tokens[:-1], np.where(trained[1:], tokens[1:], IGNORED), label=label)
+
+    @classmethod
+    def pooled(cls, tokens: np.ndarray, label: int, padding: int | None) -> "Example":
+        """A causal model is read at the last token that is not its `padding`, and an encoder at the first."""
+        place = 0 if padding is None else int(np.flatnonzero(tokens != padding).max(initial=0))
+        return cls(tokens.astype(np.int64), np.full(len(tokens), IGNORED), label=label, label_place=place)
 
     @property
     def size(self) -> "Size":
@@ -98,3 +109,7 @@ class Tokens(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, start: int, count: int) -> np.ndarray: ...
+
+
+def text_key(tokens: Sequence[int] | np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(np.asarray(tokens, np.int64).tobytes())

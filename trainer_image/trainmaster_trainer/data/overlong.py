@@ -25,7 +25,10 @@ class LengthLimit:
 
     @classmethod
     def of(cls, spec: Spec, model: ModelDescription) -> "LengthLimit":
-        return cls(model.length_limit, spec.data.overlong, spec.training.sequence_length is not None)
+        is_stated = spec.training.sequence_length is not None
+        # An embedding model cuts its texts at its own limit wherever it is used.
+        usual = "truncate" if model.pooling and model.pooling.is_the_sources and not is_stated else None
+        return cls(model.length_limit, spec.data.overlong or usual, is_stated)
 
     @property
     def reach(self) -> int:

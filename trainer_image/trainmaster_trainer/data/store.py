@@ -104,7 +104,7 @@ class StoredExamples:
             with self._rows.open("rb") as lines:
                 self._row_ends = np.fromiter(itertools.accumulate(map(len, lines), initial=0), np.int64)
 
-    def _row(self, index: int) -> Json | None:
+    def row(self, index: int) -> Json | None:
         if self._row_ends is None:
             return None
         with self._rows.open("rb") as lines:
@@ -136,7 +136,7 @@ class StoredExamples:
         """Equal for rows with the same prompt and answer. Of a pair, the chosen answer counts."""
         keys = np.empty(len(self), np.uint64)
         for index, (first, end) in enumerate(itertools.pairwise(self._groups.tolist())):
-            last = next((each for each in range(end - 1, first, -1) if self._labels[each] != REJECTED), first)
+            last = next((each for each in range(end - 1, first, -1) if self._labels[each] < REJECTED), first)
             keys[index] = xxhash.xxh3_64_intdigest(self._sequence(last).data)
         return keys
 
@@ -147,6 +147,6 @@ class StoredExamples:
         )
 
     def group(self, index: int, epoch: int) -> Group:
-        row = self._row(index)
+        row = self.row(index)
         answers = tuple(self._answers.get(str(index)) or (row or {}).get("right") or ())
         return tuple(replace(Example.next_token(*each), answers=answers, row=row) for each in self.sequences(index))

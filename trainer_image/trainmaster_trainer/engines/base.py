@@ -13,7 +13,7 @@ from trainmaster_trainer.data.batching import Batching, RankBatch
 from trainmaster_trainer.engines.attention import VarlenKernel, varlen_kernel
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import InitialWeights
-from trainmaster_trainer.objectives.base import Objective
+from trainmaster_trainer.objectives.base import Batch, Objective, Read
 from trainmaster_trainer.runtime.world import World
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -97,6 +97,12 @@ class Engine(Protocol):
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, one at a time, under the names that Hugging Face stores them by."""
+
+
+@runtime_checkable
+class ReadingEngine(Engine, Protocol):
+    def read(self, rank_batch: RankBatch, read: Read) -> list[tuple[Batch, torch.Tensor]]:
+        """What `read` takes from each of this rank's micro-batches, without dropout or a gradient."""
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ from trainmaster.api.report import Change
 
 # The whole range of each score that a single row can only be right or wrong in, or nearly so.
 _SPANS = dict.fromkeys(("exactMatch", "f1", "rougeL", "toolCall", "undueCalls", "validJson", "math", "choice"), 100.0)
-_SPANS |= dict.fromkeys(("accuracy", "macroF1", "rewardAccuracy"), 1.0)
+_SPANS |= dict.fromkeys(("accuracy", "macroF1", "microF1", "rewardAccuracy", "ndcgAt10", "recallAt10"), 1.0)
 _ROUNDING = 1e-5  # of a score. Packing and the number of ranks move it this much, with the same weights
 
 
@@ -22,6 +22,7 @@ class Measurement(Record):
     values: dict[str, list[float]] = {}
     rows_key: str = ""  # equal where the rows, and the meaning of the scores, are the same
     of_users: list[str] | None = None  # scores that have no known range
+    details: Json | None = None  # for the report, such as a confusion matrix
 
     def only(self, name: str) -> "Measurement":
         own: Json = {part: {name: getattr(self, part)[name]} for part in ("scores", "rows", "values")}

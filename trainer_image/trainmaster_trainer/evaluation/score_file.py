@@ -101,6 +101,7 @@ class ScoreFile:
             "samples": samples * (len(unanswered) < 2),
             "measured": self.measured,
         }
+        content |= self.measured.get("after.validation", {}).get("details") or {}
         content = {key: value for key, value in content.items() if self.compares or key not in ("before", "change")}
         file, stored = find_scores(root)
         if (self.measured or stored) and content != {key: stored.get(key) for key in content}:

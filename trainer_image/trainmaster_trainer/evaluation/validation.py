@@ -4,14 +4,16 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from trainmaster.api.objectives import Preference
 from trainmaster.api.spec import Spec
+from trainmaster_trainer.data.batches import collate
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.data.examples import IGNORED, Dataset, Example, Group, GroupSize, SampleRef, draws_of
 from trainmaster_trainer.data.order import NamedSets, set_names
@@ -19,12 +21,11 @@ from trainmaster_trainer.engines.base import Engine
 from trainmaster_trainer.evaluation.intervals import Measurement, by_set, jackknife
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.objectives.base import Counts, Objective
-from trainmaster_trainer.objectives.classification import ClassificationLoss
 from trainmaster_trainer.output.scores import digest
 
 GiveUp = Callable[[], bool]  # all ranks call it before each batch
 # An interval needs separate sums, and each costs a micro-batch. More rows than this are grouped into this many parts.
-_MOST_PARTS = 64
+MOST_PARTS = 64
 _LABELS_COUNTED = 10_000
 
 
@@ -49,7 +50,7 @@ class _Part(NamedTuple):
     draws: list[SampleRef]
 
 
-def _parts(dataset: Dataset, names: list[str], most: int = _MOST_PARTS) -> list[_Part]:
+def _parts(dataset: Dataset, names: list[str], most: int = MOST_PARTS) -> list[_Part]:
     """`names`: the set of each row. No part has rows of two."""
     parts = []
     for name, group in itertools.groupby(draws_of(dataset), key=lambda draw: names[draw.index]):
@@ -124,7 +125,7 @@ class LossValidation:
         spec, tokens = self.spec, xxhash.xxh3_64()
         for example in (each for draw in draws_of(self._rows) if not spec.kind.classifies for each in draw.group()):
             tokens.update(example.tokens.tobytes() + example.targets.tobytes())
-        objective = spec.distillation or (spec.preference or Preference() if spec.kind.examples_per_row > 1 else None)
+        objective = spec.distillation or (spec.preference or Preference() if spec.scored_task == "preference" else None)
         against = (
             [spec.reference_model[0]] if spec.reference_model else ["model.source", "lora.from"] if objective else []
         )
@@ -143,7 +144,7 @@ class LossValidation:
         return _evaluate(engine, rows or self._rows, self.corpus.batch_size, give_up)
 
     def in_parts(
-        self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None, most: int = _MOST_PARTS
+        self, engine: Engine, give_up: GiveUp, rows: Dataset | None = None, most: int = MOST_PARTS
     ) -> tuple[dict[str, float], Measurement] | None:
         """`rows`: the validation rows in another form."""
         parts, sums, objective = _parts(rows or self._rows, set_names(self._rows), most), [], engine.objective
@@ -160,26 +161,28 @@ class LossValidation:
         """Random weights that the job adds would be too easy to beat."""
         spec, model = self.spec, self.model
         if model.classifies and not model.has_adapters_head and (model.has_new_head or not spec.model.pretrained):
-            return self._of_guessing()
+            return self._of_guessing(engine.objective.unwrapped)
         plain = _WithoutVirtualTokens(self._rows, model.text_config.vocab_size) if spec.prompt_learning else None
-        if (found := self.in_parts(engine, give_up, plain)) is None:
+        if (found := self.in_parts(engine, give_up, plain or self._rows)) is None:
             return None
         measured = found[1]
-        is_own_reference = not (spec.reference_model or (spec.preference and not spec.preference.uses_reference))
+        is_own_reference = not (
+            model.classifies or spec.reference_model or (spec.preference and not spec.preference.uses_reference)
+        )
         for name in (name for name in measured.scores if name.endswith("rewardAccuracy") and is_own_reference):
             # Every pair is a tie, however 16 bits round it.
             measured.scores[name], measured.values[name] = 0.5, [0.5] * len(measured.values[name])
         return measured
 
-    def _of_guessing(self) -> Measurement:
-        """Always the commonest class of the training rows."""
-        train, classes = self.corpus.train, self.model.config.num_labels
-        seen = [train.draw(position).size()[0].label or 0 for position in range(min(train.epoch_size, _LABELS_COUNTED))]
-        counts, objective, parts = (
-            np.bincount(seen, minlength=classes) + 0.5,
-            ClassificationLoss(classes),
-            _parts(self._rows, set_names(self._rows)),
-        )
-        labels = ([draw.size()[0].label or 0 for draw in part.draws] for part in parts)
-        sums = [objective.sums_of_guessing(counts / counts.sum(), each) for each in labels]
+    def _of_guessing(self, objective: Objective) -> Measurement:
+        """The same answer to every row, such as the commonest class of the training rows."""
+        train, parts, sums = self.corpus.train, _parts(self._rows, set_names(self._rows)), []
+        guess = objective.guess([train.draw(each).group() for each in range(min(train.epoch_size, _LABELS_COUNTED))])
+        for part in parts:
+            batch, factors = (
+                collate([draw.group() for draw in part.draws], True),
+                dict.fromkeys(objective.counts(part.draws[0].size()), 1.0),
+            )
+            outputs: Any = SimpleNamespace(pooled=partial(guess.repeat, len(batch.labels), 1))
+            sums.append(objective.loss(outputs, batch, factors)[1].numpy())
         return _measurement(objective, parts, sums, self.rows_key)

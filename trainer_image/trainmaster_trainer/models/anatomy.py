@@ -67,7 +67,7 @@ def token_tables(model: Any) -> list[str]:
 
 def text_only_naming(model: Any) -> Callable[[str], str]:
     """A multimodal model's names as its text-only class has them, in which some checkpoints and adapters are."""
-    if not towers(model):
+    if not towers(model) or family_of(model.config).is_encoder:
         return lambda name: name
     names = {module: name for name, module in model.named_modules()}
     decoder, head = names[model.get_decoder()], names.get(model.get_output_embeddings(), "lm_head")

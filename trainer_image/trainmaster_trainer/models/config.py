@@ -81,7 +81,7 @@ def _check_kind(model: Model, config: Any) -> None:
         raise Failure(
             Reason.UNSUPPORTED_MODEL,
             f"spec.model.source: {model.source} is a {config.model_type} model. "
-            f"Use a causal language model, a BERT or a RoBERTa.",
+            f"Use a causal language model, a BERT, a RoBERTa or an MPNet.",
         )
 
 

@@ -14,6 +14,7 @@ import transformers
 from transformers import masking_utils
 
 from trainmaster.api.base import Json
+from trainmaster.api.inputs import ProblemType
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster.planning.known_models import expected_shape
@@ -29,10 +30,16 @@ from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.images.library import ImageLibrary
 from trainmaster_trainer.models.images.processor import ImageProcessor
 from trainmaster_trainer.models.measuring import measure
+from trainmaster_trainer.models.pooling import Pooling
 from trainmaster_trainer.models.tokenizer import add_tokens, load_tokenizer
 from trainmaster_trainer.storage.paths import StoragePath
 
 _WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model whose config names none
+PROBLEM_TYPES: dict[ProblemType, str] = {  # as config.json has them
+    "singleLabel": "single_label_classification",
+    "multiLabel": "multi_label_classification",
+    "regression": "regression",
+}
 
 # transformers would wait for the GPU in each forward pass to look for packs, which its attention is never given here.
 masking_utils.find_packed_sequence_indices = lambda _: None
@@ -70,6 +77,21 @@ class ModelDescription:
     image_processor: ImageProcessor | None = None  # if this job may have images
     images: ImageLibrary | None = None  # if its rows have some
     tunes_towers: bool = False
+    pooling: Pooling | None = None  # of an embedding model
+
+    @property
+    def problem_type(self) -> ProblemType | None:
+        return next((ours for ours, theirs in PROBLEM_TYPES.items() if theirs == self.config.problem_type), None)
+
+    @property
+    def auto_class(self) -> str:
+        return (
+            "AutoModelForSequenceClassification"
+            if self.classifies
+            else "AutoModel"
+            if self.pooling
+            else self.family.auto_class
+        )
 
     @property
     def text_config(self) -> Any:
@@ -114,7 +136,7 @@ class ModelDescription:
 
     @property
     def writes_text(self) -> bool:
-        return not (self.is_encoder or self.classifies)
+        return not (self.is_encoder or self.classifies or self.pooling)
 
     def shown(self, tokens: Any) -> str:
         """As text, with one image token for each stretch of an image's."""
@@ -143,9 +165,7 @@ class ModelDescription:
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """The Hugging Face model on the meta device: names and shapes, without memory."""
-        auto = getattr(
-            transformers, "AutoModelForSequenceClassification" if self.classifies else self.family.auto_class
-        )
+        auto = getattr(transformers, self.auto_class)
         config = copy.deepcopy(self.config)
         if getattr(config.get_text_config(), "output_router_logits", False):
             config.get_text_config().output_router_logits = False  # the balancing loss is the trainer's to take
@@ -221,6 +241,17 @@ def with_image_processor(spec: Spec, model: ModelDescription) -> ModelDescriptio
     return replace(
         model, origin=origin, image_processor=ImageProcessor(folder, model.config, spec.model.image_processor)
     )
+
+
+def with_pooling(spec: Spec, model: ModelDescription, pooling: Pooling | None) -> ModelDescription:
+    """`pooling`: the source's own, if it is an embedding model already."""
+    if not spec.kind.embeds:
+        return model
+    pooling = pooling or Pooling(("mean" if model.is_encoder else "lasttoken",))
+    if spec.training.sequence_length:
+        return replace(model, pooling=pooling)
+    limit = min(model.length_limit, pooling.most_tokens or model.require_tokenizer().model_max_length)
+    return replace(model, pooling=pooling, length_limit=limit, sequence_length=min(limit, model.sequence_length))
 
 
 def balancing_weight(config: Any) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -127,6 +128,19 @@ class ModelFiles:
             headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
             hf_raise_for_status(answer := get_session().get(url, headers=headers, follow_redirects=True))
         return answer.content if answer.status_code == 206 else answer.content[start : start + count]
+
+    def read_nested(self, name: str) -> bytes:
+        """A small file in one of its subfolders, which no other fetch takes."""
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            raise Failure(Reason.UNSUPPORTED_MODEL, f"{self.field}: {name[:200]} lies outside its folder. Mend it.")
+        if self._repository:
+            with hub_errors(self.field, self._repository, Reason.MODEL_NOT_FOUND):
+                return Path(hf_hub_download(self._repository, name, revision=self.revision)).read_bytes()
+        if not (file := self._folder / name).exists():
+            raise Failure(
+                Reason.MODEL_NOT_FOUND, f"{self.field}: {self.location} has no {name}. Copy its subfolders too."
+            )
+        return file.fetch().read_bytes()
 
     def download_bytes(self) -> int:
         """How much of a pod's disk fetch_weights would fill."""

@@ -13,7 +13,7 @@ from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.examples import GroupSize
 from trainmaster_trainer.models.anatomy import expert_modules
 from trainmaster_trainer.models.description import ModelDescription
-from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, as_sums
+from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, Step, as_sums
 
 _USUAL_WEIGHT = 0.001  # as in the configs of Mixtral and Qwen
 
@@ -60,6 +60,14 @@ class Balanced(Objective):
     def __post_init__(self) -> None:
         self.width = self.inner.width + 1 + self.layers * self.experts
         self.temperature, self.needs_initial_weights = self.inner.temperature, self.inner.needs_initial_weights
+        self.reads_ahead = self.inner.reads_ahead
+
+    def begin(self, step: Step | None) -> None:
+        self.inner.begin(step)
+
+    @property
+    def unwrapped(self) -> Objective:
+        return self.inner
 
     def counts(self, group: GroupSize) -> Counts:
         return self.inner.counts(group) | {"routedTokens": sum(size.tokens for size in group)}

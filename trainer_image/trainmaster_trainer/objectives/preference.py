@@ -6,10 +6,24 @@ import torch.nn.functional as F
 
 from trainmaster.api.objectives import Preference
 from trainmaster_trainer.data.examples import CHOSEN, GroupSize
-from trainmaster_trainer.objectives.base import Batch, Counts, Factors, ModelOutputs, Objective, Setup, as_sums
-from trainmaster_trainer.objectives.reference_scores import ReferenceScores, examples_of, on_device, sum_by
+from trainmaster_trainer.objectives.base import (
+    Batch,
+    Counts,
+    Factors,
+    ModelOutputs,
+    Objective,
+    Setup,
+    as_sums,
+    examples_of,
+    on_device,
+)
+from trainmaster_trainer.objectives.reference_scores import ReferenceScores, sum_by
 
 _TIE = 1e-4  # a smaller lead is rounding, and counts as half right
+
+
+def pairs_won(lead: torch.Tensor) -> torch.Tensor:
+    return (lead.abs().gt(_TIE) * lead.sign() + 1).sum() / 2
 
 
 class PreferenceLoss(Objective):
@@ -45,7 +59,7 @@ class PreferenceLoss(Objective):
             preference = -F.logsigmoid(lead - self._margin).sum()
         sft = -log_probs[:, CHOSEN].sum()
         loss = preference * factors["pairs"] + sft * (self._settings.sft_weight * factors["chosen"])
-        return loss.float(), as_sums(preference, sft, (lead.abs().gt(_TIE) * lead.sign() + 1).sum() / 2, lead.sum())
+        return loss.float(), as_sums(preference, sft, pairs_won(lead), lead.sum())
 
     def metrics(self, sums: list[float], counts: Counts) -> dict[str, float]:
         preference, accuracy, margin = (sums[index] / counts["pairs"] for index in (0, 2, 3))

@@ -6,22 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from trainmaster_trainer.data.examples import Example, SampleRef
-from trainmaster_trainer.objectives.base import Batch, Setup
+from trainmaster_trainer.data.examples import Example, Group, InMemory, SampleRef, draws_of
+from trainmaster_trainer.objectives.base import Setup, examples_of, on_device
 
 _RECORD = np.dtype([("key", "<u8"), ("score", "<f8")])
 
 
 def _key(example: Example) -> int:
     return int.from_bytes(hashlib.blake2b(example.tokens.tobytes() + example.targets.tobytes(), digest_size=8).digest())
-
-
-def examples_of(batch: Batch) -> list[Example]:
-    return [example for group in batch.groups for example in group]
-
-
-def on_device(values: Sequence[float] | np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.asarray(values)).to(like.device, non_blocking=True)
 
 
 def sum_by(log_probs: torch.Tensor, examples: list[Example], slots: Sequence[int], count: int) -> torch.Tensor:
@@ -32,22 +24,26 @@ def sum_by(log_probs: torch.Tensor, examples: list[Example], slots: Sequence[int
     )
 
 
+def _with_companions(draw: SampleRef) -> Group:
+    return (*(group := draw.group()), *(each.companion for each in group if each.companion))
+
+
 class ReferenceScores:
     """Found by an example's tokens, so that no order or split of the data matters."""
 
     def __init__(self, setup: Setup) -> None:
         seen: set[int] = set()
 
-        def is_new(draw: SampleRef) -> bool:
-            keys = set(map(_key, draw.group()))
+        def is_new(group: Group) -> bool:
+            keys = set(map(_key, group))
             new = keys - seen
             seen.update(new)
             return bool(new)
 
         def compute(batches: Iterator[list[SampleRef]]) -> bytes:
             keys, scores = list[int](), []
-            for draws in filter(None, (list(filter(is_new, draws)) for draws in batches)):
-                for batch, outputs in setup.reference_model().forward_each(draws):
+            for groups in filter(None, (list(filter(is_new, map(_with_companions, draws))) for draws in batches)):
+                for batch, outputs in setup.reference_model().forward_each(draws_of(InMemory(groups))):
                     examples = examples_of(batch)
                     keys += map(_key, examples)
                     scores.append(sum_by(outputs.log_probs(), examples, range(len(examples)), len(examples)))

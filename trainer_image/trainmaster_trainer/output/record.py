@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from trainmaster.api.base import Json, Record
 from trainmaster.api.identity import differences
+from trainmaster.api.inputs import ProblemType
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.output.migrations import migrated
 from trainmaster_trainer.storage.layout import CHECKPOINT, EXPORTS, NEXT_EXPORT, has_had_a_writer
@@ -51,6 +52,7 @@ class FromRows(Record):
     """What the rows decided of the model, so that a checkpoint can be exported without them."""
 
     labels: list[str] | None = None
+    problem_type: ProblemType | None = None
     cuts_inputs: bool = False
     turns_thinking_on: bool = False
 

@@ -14,8 +14,10 @@ WHEN = ("before", "after")
 KINDS = (
     ("f1", "exactMatch", "rougeL", "toolCall", "math", "choice", "undueCalls", "validJson"),
     ("reward",),
+    ("ndcgAt10", "recallAt10"),
     ("accuracy", "macroF1"),
     ("rewardAccuracy",),
+    ("logRatioMargin",),
     ("loss",),
 )
 _HEADLINES = [name for kind in KINDS for name in kind]

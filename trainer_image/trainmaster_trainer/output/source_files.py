@@ -15,7 +15,7 @@ import transformers
 from trainmaster.api.base import Json
 from trainmaster_trainer.data.chats.tokenizer import ChatTokenizer
 from trainmaster_trainer.models.config import as_config
-from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.models.description import ModelDescription, position_limit
 from trainmaster_trainer.models.files import FOR_SERVING
 
 _OF_A_TOKENIZER = (
@@ -74,8 +74,18 @@ def write_text_settings(folder: Path, model: ModelDescription) -> None:
         _write_tokenizer(folder, model)
     if model.classifies:  # for an adapter, which has no config.json
         (folder / "labels.json").write_text(json.dumps(list(model.config.id2label.values())))
+    if model.pooling:
+        model.pooling.write(folder, model.text_config.hidden_size, _embedded_length(model))
     if model.writes_text:
         _write_generation(folder / "generation_config.json", model)
+
+
+def _embedded_length(model: ModelDescription) -> int:
+    """The source's, unless training has used another."""
+    own = (model.pooling and model.pooling.most_tokens) or min(
+        model.tokenizer.model_max_length, position_limit(model.text_config)
+    )
+    return model.length_limit if model.cuts_inputs or model.length_limit > own else own
 
 
 def _write_image_processor(folder: Path, overrides: Json) -> None:
@@ -100,9 +110,10 @@ def _write_tokenizer(folder: Path, model: ModelDescription) -> None:
     settings = _read(file)
     if not (source == origin.folder and (folder / "config.json").exists()):  # which would tell the class
         settings.setdefault("tokenizer_class", type(tokenizer).__name__)
-    if model.classifies and not settings.get("pad_token"):  # the one that config.json names
-        settings["pad_token"] = tokenizer.pad_token
-    if model.classifies and tokenizer.padding_side != "right":  # which would move a row's positions
+    is_pooled = model.classifies or model.pooling
+    if is_pooled and not settings.get("pad_token"):  # the one that config.json names
+        settings["pad_token"] = tokenizer.pad_token or tokenizer.eos_token
+    if is_pooled and tokenizer.padding_side != "right":  # which would move a row's positions
         settings["padding_side"] = "right"
     if model.classifies and model.cuts_inputs:
         settings["model_max_length"] = model.length_limit

@@ -8,7 +8,7 @@ import torch
 
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.data.chats.template import TemplateRefusal, render, template_text
-from trainmaster_trainer.data.examples import IGNORED, Example, InMemory, draws_of
+from trainmaster_trainer.data.examples import Example, InMemory, draws_of
 from trainmaster_trainer.data.tokenizing import encode
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.objectives.base import FrozenModel
@@ -25,11 +25,12 @@ class RewardModel:
 
     def _tokens(self, row: Example, text: str) -> list[int]:
         tokenizer, prompt = self.model.tokenizer, (row.row or {})["prompt"]
+        ending = tokenizer.eos_token if getattr(self.model.config, "ends_with_eos", False) else ""
         if isinstance(prompt, str):
-            return tokenizer(prompt + text, verbose=False)["input_ids"]
+            return tokenizer(prompt + text + ending, verbose=False)["input_ids"]
         messages = [*prompt, {"role": "assistant", "content": text}]
         if not tokenizer.chat_template:
-            return tokenizer("\n\n".join(each["content"] for each in messages), verbose=False)["input_ids"]
+            return tokenizer("\n\n".join(each["content"] for each in messages) + ending, verbose=False)["input_ids"]
         try:
             whole = render(template_text(tokenizer, False), messages, None, tokenizer.special_tokens_map, False)
         except TemplateRefusal as refusal:
@@ -41,8 +42,7 @@ class RewardModel:
         """Of one that is too long, the start of the prompt goes, except for its first token."""
         most, padding = self.model.sequence_length, self.model.text_config.pad_token_id
         kept = np.array(tokens if len(tokens) <= most else tokens[:1] + tokens[1 - most :], np.int64)
-        place = 0 if self.model.is_encoder else int(np.flatnonzero(kept != padding).max(initial=0))
-        return Example(kept, np.full(len(kept), IGNORED), label=number, label_place=place)
+        return Example.pooled(kept, number, None if self.model.is_encoder else -1 if padding is None else padding)
 
     def score(self, rows: Sequence[Example], texts: Sequence[Sequence[str]]) -> tuple[np.ndarray, float]:
         """For each row and answer; and the share of them that were cut. All ranks call it with the same."""

@@ -21,7 +21,8 @@ from trainmaster_trainer.runtime.world import Alone
 from trainmaster_trainer.storage.digests import Digests, SampledDigests
 from trainmaster_trainer.storage.markers import FORMAT_VERSION, commit
 from trainmaster_trainer.storage.paths import StoragePath
-from trainmaster_trainer.tasks.classification import Classification
+from trainmaster_trainer.tasks.heads import with_head
+from trainmaster_trainer.tasks.reward import as_reward_model
 
 
 def _only_its_model(run: RunRecord) -> Spec:
@@ -56,11 +57,13 @@ def _as_trained(spec: Spec, model: ModelDescription, run: RunRecord, root: Stora
         model = replace(model, exported_template=exported_template(model, decided.turns_thinking_on))
     if not model.classifies:
         return model
+    if not spec.kind.has_classes:
+        return as_reward_model(model, run.formats, has_new_head=True)
     # An earlier release has the labels only in its result.
     files = (file for name in ("model", "adapter") if (file := root / name / "labels.json").exists())
     if not (labels := decided.labels or next((json.loads(file.fetch().read_bytes()) for file in files), None)):
         raise Failure(Reason.MODEL_NOT_FOUND, f"{root.location} does not say which labels it has. Resume it first.")
-    return Classification(spec, model).with_classes(model, labels, has_new_head=True)
+    return with_head(model, labels, decided.problem_type or "singleLabel", is_new=True)
 
 
 @torch.no_grad()

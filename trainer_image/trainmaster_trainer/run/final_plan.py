@@ -20,7 +20,12 @@ _LIBRARIES = ("trainmaster", "torch", "transformers")
 
 def _from_rows(model: ModelDescription) -> FromRows:
     labels = list(model.config.id2label.values()) if model.classifies else None
-    return FromRows(labels=labels, cuts_inputs=model.cuts_inputs, turns_thinking_on=model.turns_thinking_on)
+    return FromRows(
+        labels=labels,
+        problem_type=model.problem_type if model.classifies else None,
+        cuts_inputs=model.cuts_inputs,
+        turns_thinking_on=model.turns_thinking_on,
+    )
 
 
 def _lineage(job: ResolvedJob) -> list[Ancestor] | None:

@@ -78,10 +78,9 @@ def _try(results: Results, what: str, write: Callable[[], str | None]) -> str | 
 
 def _write_cards(results: Results) -> None:
     facts, model, publish = RunFacts.read(results.output.root), results.model, results.spec.output.publish
-    auto_class = "AutoModelForSequenceClassification" if model.classifies else model.family.auto_class
     for folder in results.folders:
         name = Location.parse(publish).root if publish and folder == results.folders[-1] else "path/to/this/folder"
-        text = model_card(facts, folder, auto_class, name, model.config.num_labels * model.classifies)
+        text = model_card(facts, folder, model.auto_class, name, model.config.num_labels * model.classifies)
         write_signed(results.output.root / folder / "README.md", text)
 
 

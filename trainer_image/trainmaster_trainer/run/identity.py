@@ -13,8 +13,9 @@ from trainmaster_trainer.adapters.base import Adapter
 from trainmaster_trainer.adapters.choice import adapter_for
 from trainmaster_trainer.adapters.lora.inheritance import check_base, inherit
 from trainmaster_trainer.functions.source import FunctionSource
-from trainmaster_trainer.models.description import ModelDescription, describe_model, with_image_processor
+from trainmaster_trainer.models.description import ModelDescription, describe_model, with_image_processor, with_pooling
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.pooling import Pooling
 from trainmaster_trainer.models.reference import describe_reference
 from trainmaster_trainer.objectives.balancing import with_balancing
 from trainmaster_trainer.run.inputs import Input
@@ -50,6 +51,7 @@ class Identity:
     is_earlier_run: bool  # an earlier release began it, so it keeps the defaults of that
     scorers: list[FunctionSource]
     reference_adapter: ModelFiles | None
+    pooling: Pooling | None  # the source's, for an embedding model
 
     @property
     def whole_digests(self) -> dict[str, str]:
@@ -82,7 +84,7 @@ class Identity:
         model = describe_model(spec, folder, self.tokenizer, self.chat_template)
         if self.is_earlier_run:
             return model
-        model = with_image_processor(spec, model)
+        model = with_pooling(spec, with_image_processor(spec, model), self.pooling)
         if self.earlier_adapter:
             model = inherit(model, self.earlier_adapter, has_stated_template=bool(spec.data.chat_template))
         return with_balancing(spec, model)
@@ -122,6 +124,7 @@ class Identity:
             *filter(None, [spec.model.image_processor, spec.data.fetch_image_urls]),
             *(spec.model.add_tokens or ()),
             *(spec.data.labels or ()),
+            *filter(None, [spec.data.problem_type, spec.reads_ratings]),
             *(task.to_json() for task in (spec.prompt_learning.tasks if spec.prompt_learning else ())),
         ]
 

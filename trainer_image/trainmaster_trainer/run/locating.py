@@ -9,6 +9,7 @@ from trainmaster_trainer.data.sources import TokenSource
 from trainmaster_trainer.functions.source import FunctionSource
 from trainmaster_trainer.models.chat_template import read_chat_template
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.pooling import Pooling
 from trainmaster_trainer.run.identity import Identity
 from trainmaster_trainer.run.inputs import find_inputs, with_images
 from trainmaster_trainer.storage.digests import Digests
@@ -72,6 +73,12 @@ def find_identity(
     adapter = _pinned("lora.from", spec.lora.start, None, volumes, pins) if spec.lora and spec.lora.start else None
     if adapter:
         contents["lora.from"] = adapter.identity(digests)
+    # An adapter was trained with its own.
+    sources = filter(None, (adapter, model) if spec.kind.embeds else ())
+    if pooling := next(filter(None, map(Pooling.read, sources)), None):
+        contents["the model's pooling"] = (
+            f"{'+'.join(pooling.modes)}{'' if pooling.includes_prompt else ', without the prompt'}"
+        )
     functions = [FunctionSource.find(field, location, volumes) for field, location in spec.reward_functions.items()]
     contents |= {f"the source of {each.field.removeprefix('spec.')}": each.digest for each in functions}
     return Identity(
@@ -89,4 +96,5 @@ def find_identity(
         is_earlier_run,
         [FunctionSource.find(field, location, volumes) for field, location in spec.scoring_functions.items()],
         reference_adapter,
+        pooling,
     )

@@ -36,6 +36,9 @@ class ObjectiveSetup:
     def reference_model(self) -> FrozenModel:
         return self._model
 
+    def training_rows(self, most: int) -> Iterator[SampleRef]:
+        return map(self.corpus.train.draw, range(min(most, self.corpus.train.epoch_size)))
+
     def once_for_all_rows(self, compute: Callable[[Iterator[list[SampleRef]]], bytes]) -> bytes:
         parts = []
         for role, count, draw in self.corpus.streams():

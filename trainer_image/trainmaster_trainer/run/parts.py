@@ -2,6 +2,8 @@
 
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.engines.base import Engine
+from trainmaster_trainer.evaluation.classes import ClassifierValidation
+from trainmaster_trainer.evaluation.retrieval import RetrievalValidation
 from trainmaster_trainer.evaluation.validation import LossValidation, Validation
 from trainmaster_trainer.output.compiled import CompileCache
 from trainmaster_trainer.output.profiles import Profiler
@@ -23,5 +25,13 @@ def batches_and_validation(run: Run, corpus: Corpus, engine: Engine) -> tuple[Ba
     job = run.job
     if job.spec.grpo:
         return build_reinforcement(run, corpus, engine)
-    validation = LossValidation(job.spec, job.model, corpus, job.identity.contents)
-    return CorpusBatches(corpus, engine.batching, run.world), validation
+    return CorpusBatches(corpus, engine.batching, run.world), _validation(run, corpus)
+
+
+def _validation(run: Run, corpus: Corpus) -> Validation:
+    job = run.job
+    if job.spec.kind.embeds:
+        return RetrievalValidation(corpus, run.world)
+    if job.spec.kind.has_classes:
+        return ClassifierValidation(job.spec, job.model, corpus, job.identity.contents, run.world)
+    return LossValidation(job.spec, job.model, corpus, job.identity.contents)

@@ -1,6 +1,7 @@
 """Tells how `task: evaluate` is to score its rows, from the job that trained the model, the model, and the rows."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -22,7 +23,14 @@ from trainmaster_trainer.storage.markers import read_marker
 from trainmaster_trainer.storage.paths import StoragePath
 
 _SECTIONS = {"preference": "preference", "distillation": "distill", "grpo": "grpo"}
-_SHAPES = [*formats.shapes_of(None), *pairs.SHAPES, ("prompt",), ("instruction",)]
+_SHAPES = [
+    *formats.shapes_of(None),
+    *pairs.SHAPES,
+    ("prompt",),
+    ("instruction",),
+    ("anchor", "positive"),
+    ("text", "label"),
+]
 
 
 def scored_folder(spec: Spec, volumes: dict[str, str]) -> StoragePath:
@@ -61,21 +69,33 @@ def _of_rows(row: Row) -> str:
     return "pretrain" if row_format == "text" else "sft"
 
 
-def _tell(spec: Spec, config: Json, has_labels: bool, volumes: dict[str, str], reads_rows: bool) -> str:
-    if has_labels or any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
-        return "classify"
+def _first_row(spec: Spec, volumes: dict[str, str]) -> Row | Literal["documents"] | None:
+    if not spec.data.validation:
+        return None
+    entry = spec.data.validation[0]
+    entry = entry.model_copy(update={"format": entry.format or spec.data.format})
+    source = find_source(entry, "spec.data.validation[0]", "validation", volumes, {})
+    return (
+        "documents" if isinstance(source, TokenSource) or entry.format == "text" else next(source.rows(_SHAPES), None)
+    )
+
+
+def _tell(spec: Spec, config: Json, scored: StoragePath | None, first: Row | Literal["documents"] | None) -> str:
+    """`scored`: the folder of the model, or of its adapter."""
+    row, names = first if isinstance(first, Row) else None, config.get("architectures") or ()
+    if (scored and (scored / "labels.json").exists()) or any(
+        str(name).endswith("ForSequenceClassification") for name in names
+    ):
+        return "reward" if row and any(row.has(chosen) for chosen, _ in pairs.SHAPES) else "classify"
+    if (scored and (scored / "modules.json").exists()) or (row and row.has("anchor", "positive")):
+        return "embed"
     if (known := ARCHITECTURES.get(config.get("model_type", ""))) and known.is_encoder:
         return "pretrain"
     if spec.grpo or spec.distillation:
         return "grpo" if spec.grpo else "distill"
-    if not (reads_rows and spec.data.validation):
-        return "sft"
-    entry = spec.data.validation[0]
-    entry = entry.model_copy(update={"format": entry.format or spec.data.format})
-    source = find_source(entry, "spec.data.validation[0]", "validation", volumes, {})
-    if isinstance(source, TokenSource) or entry.format == "text":
-        return "pretrain"
-    return _of_rows(row) if (row := next(source.rows(_SHAPES), None)) else "sft"
+    if row and row.has("label") and spec.preference and spec.preference.loss == "kto":
+        return "preference"
+    return _of_rows(row) if row else "pretrain" if first else "sft"
 
 
 def _complete(stated: Json, task: str) -> None:
@@ -120,8 +140,9 @@ def with_its_task(spec: Spec, volumes: dict[str, str], reads_rows: bool = True) 
     if scored and (trained := _trained_by(scored)):
         take_over_scoring(stated, trained)
     own, config = _validated(stated), (base and (base / "config.json").read_json()) or {}
-    has_labels = bool(scored and (scored / "labels.json").exists())
-    _complete(stated, own.evaluation.task or _tell(own, config, has_labels, volumes, reads_rows))
+    _complete(
+        stated, own.evaluation.task or _tell(own, config, scored, _first_row(own, volumes) if reads_rows else None)
+    )
     told = _validated(stated)
     for claim in (claim for claim in told.claims() if claim not in (*spec.claims(), *volumes)):
         raise Failure(

@@ -13,6 +13,19 @@ from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
 
 
+def join_with_formats(folder: Path, parts: Iterable[dict[str, bytes]]) -> None:
+    """For blocks that each name the formats of their rows."""
+    formats = set[bytes]()
+
+    def noted() -> Iterator[dict[str, bytes]]:
+        for part in parts:
+            formats.update(part["formats"].split())
+            yield part
+
+    join_stores(folder, noted())
+    (folder / "formats").write_bytes(b" ".join(sorted(formats)))
+
+
 class Task(ABC):
     formats: list[str]  # of the sources opened so far
     reads_token_files = False

@@ -17,6 +17,9 @@ _FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+|[0-9](\.[0-9]+)?e[+-][0-9]+)")
 _MISSING = re.compile(r"#(N/?A|NV|VALUE!|REF!|NAME\?|DIV/0!|NULL!|NUM!)|NULL|null|-?[Nn]a[Nn]|<NA>|\\N")
 _MAY_BE_MISSING = ("NA", "N/A", "n/a", "None", "?")
 _UNLABELLED = ("-1", "-100")  # as `datasets` and torch mark a row without a label
+_TRUTHS = dict.fromkeys(("true", "1", "yes", "t", "y"), True) | dict.fromkeys(
+    ("false", "0", "-1", "no", "f", "n"), False
+)
 _LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2212\u2011", "'''\"\"--", "\u200b\u200e\u200f\xad\ufeff")
 
 
@@ -30,14 +33,41 @@ def _key(label: str) -> str:
     return normalized(label).casefold()
 
 
-def read_label(row: Row, stated: Sequence[str]) -> str:
-    """Empty if the row has none."""
-    label = row.text("label")
+def is_missing(label: str) -> bool:
+    return not label or bool(_MISSING.fullmatch(label))
+
+
+def truth_of(label: str) -> bool | None:
+    return _TRUTHS.get(label.casefold())
+
+
+def as_number(label: str) -> float | None:
+    """A comma before three digits may separate thousands, and so is no number."""
+    is_plain = re.fullmatch(
+        r"[+-]?([0-9]+\.?|[0-9]*\.[0-9]+|[0-9]*,(?![0-9]{3}$)[0-9]+|0,[0-9]+)([eE][+-]?[0-9]+)?", label
+    )
+    return number if is_plain and abs(number := float(label.replace(",", "."))) < 1e18 else None
+
+
+def is_fraction(label: str) -> bool:
+    return bool(_FRACTION.fullmatch(label))
+
+
+def read_number(row: Row, column: str) -> float | None:
+    if is_missing(text := row.as_text(row.get(column), column).strip()):
+        return None
+    if (number := as_number(text)) is None:
+        raise row.error(f"{column} is {text[:100]}, which is no number. Write it as in 1234.5.")
+    return number
+
+
+def read_label(row: Row, label: str, stated: Sequence[str]) -> str:
+    """Empty if it says that there is none."""
     if len(label.strip()) > 256:
         raise row.error("the label is longer than 256 characters. If that column is the text, map them in `columns`.")
     is_declared, label = isinstance(label, DeclaredLabel), normalized(label)
-    is_missing = _MISSING.fullmatch(label) or (stated and label in (*_MAY_BE_MISSING, *_UNLABELLED))
-    return "" if is_missing and not (is_declared or _key(label) in map(_key, stated)) else label
+    is_absent = is_missing(label) or (stated and label in (*_MAY_BE_MISSING, *_UNLABELLED))
+    return "" if is_absent and not (is_declared or _key(label) in map(_key, stated)) else label
 
 
 def read_label_as_before(row: Row) -> str:
@@ -96,14 +126,23 @@ def _may_be_unlabelled(label: str, labels: Collection[str]) -> bool:
     return not is_a_scale
 
 
-def _check_undeclared(origins: dict[str, str]) -> None:
+def _check_undeclared(origins: dict[str, str], are_classes: bool) -> None:
     _check_spellings(origins)
+    if all(truth_of(label) is not None for label in origins) and not origins.keys() <= {"-1", "0", "1"}:
+        spellings: dict[bool | None, str] = {}
+        for label in (label for label in origins if len(label) > 1 or label.isdigit()):
+            if (other := spellings.setdefault(truth_of(label), label)) != label:
+                raise Failure(
+                    Reason.BAD_DATA,
+                    f"{origins[label]}: label {label} may mean the same as {other} in {origins[other]}. Spell it one "
+                    f"way, or if they differ, set {_as_setting(sorted(origins))}.",
+                )
     for label, origin in origins.items():
-        if _FRACTION.fullmatch(label):
+        if is_fraction(label) and not are_classes:
             raise Failure(
                 Reason.BAD_DATA,
-                f"{origin}: label {label} is no whole number, so the labels look like scores. Regression is not "
-                f"supported. Round them to classes, or if they are classes, set {_as_setting(sorted(origins))}.",
+                f"{origin}: label {label} is no whole number, so it may be a score. If the labels are "
+                f"classes, set {_as_setting(sorted(origins))}.",
             )
         if label in _MAY_BE_MISSING or _may_be_unlabelled(label, origins):
             raise Failure(
@@ -113,15 +152,20 @@ def _check_undeclared(origins: dict[str, str]) -> None:
             )
 
 
-def choose_classes(origins: dict[str, str], declared: Sequence[str], stored: list[str]) -> Classes:
-    """`origins`: for each label of the training rows, a row that has it. `stored`: the labels of the model's head."""
+def choose_classes(
+    origins: dict[str, str], declared: Sequence[str], stored: list[str], are_classes: bool = False
+) -> Classes:
+    """`origins`: for each label of the training rows, a row that has it. `stored`: the labels of the model's head.
+
+    `are_classes`: the spec says so, even of fractions.
+    """
     known = set(map(_key, stored))
     if all(_key(label) in known for label in declared or origins):
         return Classes(stored, True, declared)
     has_names = stored != [f"LABEL_{number}" for number in range(len(stored))]
     if declared:
         return Classes(list(declared), len(declared) == len(stored) and not has_names, declared)
-    _check_undeclared(origins)
+    _check_undeclared(origins, are_classes)
     labels = _sorted(list(origins))
     fits_head = labels == [str(number) for number in range(len(stored))]
     if fits_head and has_names:

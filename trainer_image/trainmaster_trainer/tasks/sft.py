@@ -29,7 +29,7 @@ from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.images.library import ImageLibrary, ImageWriter, has_images
 from trainmaster_trainer.tasks.answers import Answer, AnswerTokenizer
-from trainmaster_trainer.tasks.base import Task
+from trainmaster_trainer.tasks.base import Task, join_with_formats
 
 _IMAGE_SIZE = 1 << 15  # a block is held in memory, and so has about 32 images
 
@@ -98,20 +98,12 @@ class FineTuning(Task):
                     more: Json = {"answers": right if len(right) > 1 else (), "row": record}
                     yield [replace(each, **more) for each in fitting[0]] if any(more.values()) else fitting[0]
 
-        write_store(folder, groups())
+        write_store(folder, self._completed(groups(), tally))
         (folder / "formats").write_text(" ".join(sorted(formats)))
         return tally
 
     def join(self, parts: Iterable[dict[str, bytes]], folder: Path) -> None:
-        formats = set[bytes]()
-
-        def noted() -> Iterator[dict[str, bytes]]:
-            for part in parts:
-                formats.update(part["formats"].split())
-                yield part
-
-        super().join(noted(), folder)
-        (folder / "formats").write_bytes(b" ".join(sorted(formats)))
+        join_with_formats(folder, parts)
 
     def open(self, entry: DataSource, source: Source, folder: Path) -> Dataset:
         self.formats += (folder / "formats").read_text().split()
@@ -145,3 +137,7 @@ class FineTuning(Task):
 
     def _group(self, row: Row, answers: list[list[Tokenized]], tally: Tally) -> tuple[list[Tokenized], bool] | None:
         return self._limit.cut(row, answers[0], tally)
+
+    def _completed(self, groups: Iterator[list[Tokenized]], tally: Tally) -> Iterator[list[Tokenized]]:
+        """With what needs other rows of the block."""
+        return groups

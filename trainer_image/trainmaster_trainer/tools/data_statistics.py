@@ -48,8 +48,27 @@ def sharing(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
         return {"whyNotShared": plan.why_not_shared} if plan.why_not_shared else {}
     per_row, size = spec.kind.examples_per_row, min(spec.training.global_batch_size, len(train))
     batching = Batching(0, plan.data_parallel, plan.micro_batch_size * per_row, model.sequence_length, True)
-    batching = replace(batching, keeps_groups=per_row > 1, keys_per_token=keys_per_token(model.shape))
+    batching = replace(
+        batching,
+        keeps_groups=per_row > 1 and not spec.kind.embeds,
+        is_distinct=spec.kind.embeds,
+        keys_per_token=keys_per_token(model.shape),
+    )
     draws = Shuffled(train, spec.training.seed).draw
     steps = [batching.rank_batch([draws(step * size + each) for each in range(size)]) for step in range(_STEPS)]
     computed, tokens = sum(step.computed.tokens for step in steps), sum(sum(step.lengths) for step in steps)
     return {"sharedTokens": round(1 - computed / tokens, 3)}
+
+
+def class_counts(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
+    """The rows of each class, or of good and bad answers."""
+    if not (spec.reads_ratings or (spec.kind.has_classes and model.problem_type in ("singleLabel", "multiLabel"))):
+        return {}
+    names = ["true", "false"] if spec.reads_ratings else list(model.config.id2label.values())
+    counts = np.zeros(len(names), np.int64)
+    for index in range(len(train)):
+        if model.problem_type == "multiLabel":
+            counts += np.asarray(train.group(index, 0)[0].values, np.int64)
+        else:
+            counts[train.size(index, 0)[0].label] += 1
+    return {"classes": dict(zip(names, counts.tolist(), strict=True))}

@@ -1,6 +1,5 @@
 """`trainmaster generate`."""
 
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +12,17 @@ from trainmaster.api.inputs import Data
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
-from trainmaster_trainer.data.rows import Columns, Row
 from trainmaster_trainer.models.chat_template import read_template_file
-from trainmaster_trainer.models.description import ModelDescription, position_limit
+from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.models.images.processor import ImageProcessor
 from trainmaster_trainer.output.checkpoint_files import is_checkpoint
-from trainmaster_trainer.output.record import RunRecord
 from trainmaster_trainer.runtime.backends import use_safe_kernels
 from trainmaster_trainer.sampling.plain import model_inputs
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.storage.paths import StoragePath
-from trainmaster_trainer.tasks.classification import texts_of
 from trainmaster_trainer.tools.export import export
+from trainmaster_trainer.tools.predicting import predict
 from trainmaster_trainer.tools.prompting import prompt_tokens, read_prompt_row
 from trainmaster_trainer.tools.trained_model import find_result, load_base, load_model
 
@@ -63,8 +60,8 @@ def _from_folder(given: StoragePath, prompt: str, task: str | None, max_tokens: 
         return prompted.generate(row.values, task, max_tokens)
     if task:
         raise Failure(Reason.INVALID_SPEC, "--task: only a prompt-learning run has tasks. Leave it out.")
-    if spec.kind.classifies:
-        return _classify(spec, run, volumes, folder, prompt)
+    if spec.kind.pools:
+        return predict(spec, run, volumes, folder, prompt)
     model = load_model(folder) if (folder / "config.json").exists() else load_base(spec, run, volumes, folder)
     return _answer(model, folder, prompt, run.formats[0], spec.data, max_tokens)
 
@@ -103,17 +100,3 @@ def _answer(model: Any, folder: Path, prompt: str, row_format: str | None, data:
     written = output[0, len(tokens) :].tolist()
     # Other special tokens, such as those around reasoning or a call, are part of the answer.
     return tokenizer.decode(written[:-1] if written[-1] in described.stop_tokens else written).strip()
-
-
-@torch.no_grad()
-def _classify(spec: Spec, run: RunRecord, volumes: dict[str, str], folder: Path, prompt: str) -> str:
-    labels, kind = json.loads((folder / "labels.json").read_text()), "AutoModelForSequenceClassification"
-    if (folder / "config.json").exists():
-        model = load_model(folder, kind)
-    else:
-        model = load_base(spec, run, volumes, folder, len(labels))
-    row = read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
-    length = spec.training.sequence_length or position_limit(model.config.get_text_config())
-    limit = {"truncation": True, "max_length": length}
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)(*texts_of(row), **limit, return_tensors="pt")
-    return labels[model(**inputs.to(model.device)).logits[0].argmax()]

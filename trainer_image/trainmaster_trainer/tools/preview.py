@@ -7,7 +7,7 @@ from trainmaster_trainer.data.order import Joined
 from trainmaster_trainer.data.tally import Tally
 from trainmaster_trainer.run.reading import datasets_of, main_role, warnings_of
 from trainmaster_trainer.run.telling import with_its_task
-from trainmaster_trainer.tools.data_statistics import length_statistics, prompt_statistics, sharing
+from trainmaster_trainer.tools.data_statistics import class_counts, length_statistics, prompt_statistics, sharing
 from trainmaster_trainer.tools.local_rows import rows_as_trained
 from trainmaster_trainer.tools.segments import show_example
 
@@ -35,6 +35,7 @@ def preview(spec: Spec, volumes: dict[str, str], count: int) -> Json:
             "leftOut": {name: why for each in own for name, why in each.item.left_out.items()},
             "warnings": ineffective_fields(spec) + warnings_of(loaded, splits),
             "sequenceLength": model.sequence_length,
+            **(class_counts(spec, model, train) if len(train) else {}),
             **(
                 prompt_statistics(train)
                 if spec.scored_task == "grpo"

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
-from trainmaster_trainer.data.examples import IGNORED, Example
+from trainmaster_trainer.data.examples import CHOSEN, IGNORED, Example
 from trainmaster_trainer.models.description import ModelDescription
 
 
@@ -40,6 +40,17 @@ def show_example(example: Example, spec: Spec, model: ModelDescription) -> Json:
         before = so_far
     learned = "".join(str(segment["text"]) for segment in segments if segment["trained"])
     shown = {"text": before, "trained": learned, "tokens": len(tokens), "segments": segments}
-    if model.classifies:
-        return shown | {"label": model.config.id2label[example.label]}
-    return shown | ({"side": ("chosen", "rejected")[example.label or 0]} if spec.kind.examples_per_row == 2 else {})
+    if spec.kind.has_classes:
+        return shown | {"label": label_of(example, model)}
+    if spec.reads_ratings:
+        return shown | {"label": example.label == CHOSEN}
+    sides = ("anchor", "positive", "negative") if spec.kind.embeds else ("chosen", "rejected")
+    return shown | ({"side": sides[example.label or 0]} if spec.kind.examples_per_row == 2 else {})
+
+
+def label_of(example: Example, model: ModelDescription) -> str | float | list[str]:
+    if example.values is None:
+        return model.config.id2label[example.label]
+    if model.problem_type == "regression":
+        return float(example.values[0])
+    return [model.config.id2label[each] for each in np.flatnonzero(example.values).tolist()]

@@ -14,6 +14,7 @@ from trainmaster_trainer.engines.base import COMPUTE_DTYPES
 from trainmaster_trainer.models.description import describe_model
 from trainmaster_trainer.models.families import family_of
 from trainmaster_trainer.models.files import ModelFiles
+from trainmaster_trainer.models.pooling import Pooling
 from trainmaster_trainer.models.weights import InitialWeights
 from trainmaster_trainer.output.record import RunRecord, find_run, run_in
 from trainmaster_trainer.output.replacing import read_export
@@ -41,7 +42,12 @@ def load_model(folder: Any, kind: str | None = None) -> Any:
 
 
 def load_base(
-    spec: Spec, run: RunRecord, volumes: dict[str, str], adapter_folder: Path | None = None, labels: int = 0
+    spec: Spec,
+    run: RunRecord,
+    volumes: dict[str, str],
+    adapter_folder: Path | None = None,
+    labels: int = 0,
+    pooling: Pooling | None = None,
 ) -> Any:
     """As it was trained on: quantized if it was, and with any added tokens."""
     files = find_model(spec, volumes, run.pins)
@@ -51,6 +57,7 @@ def load_base(
         )
     tokenizer = replace(files, location=spec.model.tokenizer, revision=None) if spec.model.tokenizer else files
     described = describe_model(spec, files.fetch_description(), tokenizer if spec.model.add_tokens else None)
+    described = replace(described, pooling=pooling)
     if labels:
         described.config.num_labels = labels
         described = replace(described, has_new_head=True)

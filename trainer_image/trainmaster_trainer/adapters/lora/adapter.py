@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from trainmaster.api.adapters import Lora
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster_trainer.adapters.base import Tensors, plain_name
-from trainmaster_trainer.adapters.lora import nf4
-from trainmaster_trainer.adapters.lora.earlier import PREFIX, WEIGHTS_FILE, EarlierAdapter
+from trainmaster_trainer.adapters.lora import dora, nf4
+from trainmaster_trainer.adapters.lora.earlier import PREFIX, WEIGHTS_FILE, EarlierAdapter, stored_name
 from trainmaster_trainer.adapters.lora.experts import expert_factors, take_over
 from trainmaster_trainer.adapters.lora.targets import Targets, endings
 from trainmaster_trainer.models import anatomy
@@ -56,8 +56,13 @@ class LoraAdapter:
         self._config = dataclasses.replace(
             self._earlier.config
             if self._earlier
-            else peft.LoraConfig(r=settings.rank, lora_alpha=settings.scaled_alpha),
-            task_type="SEQ_CLS" if model.classifies else "CAUSAL_LM",
+            else peft.LoraConfig(
+                r=settings.rank,
+                lora_alpha=settings.scaled_alpha,
+                use_dora=settings.variant == "dora",
+                use_rslora=settings.variant == "rslora",
+            ),
+            task_type="SEQ_CLS" if model.classifies else "FEATURE_EXTRACTION" if model.pooling else "CAUSAL_LM",
             lora_dropout=settings.dropout,
             target_modules=self._targets.for_peft(skeleton),
             target_parameters=endings(self._targets.experts, 2) or None,
@@ -68,12 +73,18 @@ class LoraAdapter:
             base_model_name_or_path=base.public_name if base else None,
             revision=base.revision if base else None,
         )
+        if self._config.use_dora and self._targets.experts:
+            raise Failure(
+                Reason.INVALID_SPEC, "spec.lora.variant: experts take no DoRA. Leave them out of lora.targetModules."
+            )
         self._shapes = self._quantizable(skeleton) if settings.quantize else {}
         self.quantized: Container[str] = self._shapes
         self._first: dict[str, Stored] = {}
         if self._earlier:  # so that one which does not fit is refused before any weights are fetched
             self.attach(skeleton.requires_grad_(False))
-        self.settings = settings.model_copy(update={"rank": self._config.r})  # for the planner
+        self.settings = settings.model_copy(
+            update={"rank": self._config.r, "variant": "dora" if self._config.use_dora else settings.variant}
+        )  # for the planner
 
     def _is_whole(self, name: str) -> bool:
         return anatomy.is_inside(name, self._targets.whole)
@@ -119,9 +130,11 @@ class LoraAdapter:
                 parameter.data = parameter.new_empty(nf4.packed_length(shape), dtype=torch.uint8)
                 if len(shape) == 2:
                     # With dropout the adapter has other inputs than the layer, so PEFT's wrapper stays in charge.
-                    owner = name if self._config.lora_dropout else plain_name(name)
+                    owner = name if self._config.lora_dropout or self._config.use_dora else plain_name(name)
                     layer = model.get_submodule(owner.removesuffix(".weight"))
                     layer.forward = partial(nf4.linear, layer, shape)
+        for name, wrapper in self._wrappers.items() if self._config.use_dora else ():
+            wrapper.forward = partial(dora.forward, wrapper, self._shapes.get(f"{name}.weight"))
         for name, module in experts.items():
             shapes = {own: self._shapes.get(f"{name}.{own}") for own, _ in module.named_parameters()}
             take_over(model.get_submodule(name), module, {own: shape for own, shape in shapes.items() if shape})
@@ -134,6 +147,10 @@ class LoraAdapter:
         if ".lora_" not in name:
             whole = weights.whole(plain_name(name))
             return nf4.quantize(whole) if plain_name(name) in self._shapes else whole
+        if (owner := name.partition(dora.MAGNITUDE)[0]) != name:
+            frozen = self.first_value(key := f"{owner}.weight", shape, weights)
+            frozen = nf4.dequantize(frozen, self._shapes[key], self._dtype, False) if key in self._shapes else frozen
+            return dora.lengths(frozen.to(self._dtype), self._wrappers[owner].fan_in_fan_out)
         if ".lora_B." in name:
             return torch.zeros(shape)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "weights", name))
@@ -155,14 +172,15 @@ class LoraAdapter:
             else:
                 update = (up @ down).t() if wrapper.fan_in_fan_out else up @ down
             plain[key] = update.mul_(wrapper.scaling["default"]).add_(plain[key])
+            if (magnitude := tensors.get(f"{name}{dora.MAGNITUDE}.default.weight")) is not None:
+                growth = magnitude / dora.lengths(plain[key], wrapper.fan_in_fan_out).clamp(min=1e-12)
+                plain[key] *= growth if wrapper.fan_in_fan_out else growth[:, None]
         return plain
 
     def write(self, name: str, folder: Path, trained: Tensors) -> None:
         # PEFT keeps a copy for each module that shares a tensor.
         copies = {alias: tensor.clone() for key, tensor in trained.items() for alias in self._aliases.get(key, ())}
-        named = {
-            PREFIX + key.replace(".default.", "."): value.contiguous() for key, value in (trained | copies).items()
-        }
+        named = {PREFIX + stored_name(key): value.contiguous() for key, value in (trained | copies).items()}
         write_tensors(named, folder / WEIGHTS_FILE)
         whole = self._targets.whole or None
         dataclasses.replace(self._config, inference_mode=True, modules_to_save=whole).save_pretrained(folder)

@@ -11,6 +11,7 @@ import torch
 from trainmaster.api.adapters import Lora
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.planning.lora_names import selects, selects_experts
+from trainmaster_trainer.adapters.lora.dora import MAGNITUDE
 from trainmaster_trainer.adapters.lora.targets import Targets, whole_modules
 from trainmaster_trainer.models import anatomy
 from trainmaster_trainer.models.description import ModelDescription
@@ -18,7 +19,12 @@ from trainmaster_trainer.models.files import ModelFiles
 from trainmaster_trainer.models.stored import Stored, read_tensors
 
 WEIGHTS_FILE, PREFIX = "adapter_model.safetensors", "base_model.model."
-_NOT_PLAIN = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
+_NOT_PLAIN = ("lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
+
+
+def stored_name(name: str) -> str:
+    """In PEFT's file, of a parameter."""
+    return name.replace(".default.", ".").replace(f"{MAGNITUDE}.weight", MAGNITUDE)
 
 
 def refusal(problem: str) -> Failure:
@@ -58,6 +64,8 @@ class EarlierAdapter:
         ):
             if name in settings.model_fields_set and stated not in (None, own):
                 raise refusal(f"its {name} is {own:g}, not {stated:g}. Leave lora.{name} out.")
+        if settings.variant and not getattr(self.config, f"use_{settings.variant}"):
+            raise refusal(f"it is no {settings.variant} adapter, and cannot become one. Leave lora.variant out.")
         text_only, modules = anatomy.text_only_naming(skeleton), anatomy.text_modules(skeleton)
         owners = {name.partition(".lora_A.")[0] for name in self.tensors}
         layers = [name for name in anatomy.linear_layers(skeleton, in_towers=True) if {name, text_only(name)} & owners]
@@ -84,7 +92,7 @@ class EarlierAdapter:
         """By the names of the parameters of a model with the adapter attached."""
         text_only, found, left = anatomy.text_only_naming(model), {}, dict(self.tensors)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            key = name.replace(".default.", ".")
+            key = stored_name(name)
             if parameter.requires_grad and (stored := left.pop(key, None) or left.pop(text_only(key), None)):
                 found[name] = stored
             if (name in found or ".lora_" in name) and (

@@ -167,6 +167,13 @@ class ChatTokenizer:
             (tokens,) = self._control.encode([self._with_images(row, renderer).prompt(chat.messages)])
         return with_keys(row, tokens, [each.content for each in chat.messages], self._model.image_processor)
 
+    def whole(self, row: Row, chat: Conversation, most: int) -> list[int]:
+        """All that the template writes for it, also after the last stop token. It is cut somewhere past `most`."""
+        chat = self._escaped(chat)
+        with _named(row):
+            text = marks.unmasked(self._fitting_renderer(chat).text(chat.messages, False))
+        return self._control.encode([clipped(self._tokenizer, row, text, most)])[0]
+
     def missing_generation_prompt(self) -> str:
         """What opens an assistant's turn, if the template does not write that when it is asked to."""
         with contextlib.suppress(Failure, TemplateRefusal):

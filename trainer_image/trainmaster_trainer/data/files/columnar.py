@@ -29,11 +29,20 @@ def _as_written(value: Any, kind: Any) -> Any:
 def _class_labels(schema: Any) -> dict[str, dict[int, DeclaredLabel]]:
     """`datasets` stores a ClassLabel as numbers, with their names in the schema. -1 is a missing one."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    features = {
+        name: each[0] if isinstance(each, list) else each.get("feature", each) for name, each in features.items()
+    }
     named = {name: tuple(each["names"]) for name, each in features.items() if "names" in each and name in schema.names}
     return {
         column: {number: DeclaredLabel.of(names, number) for number in range(-1, len(names))}
         for column, names in named.items()
     }
+
+
+def _named(value: Any, labels: dict[int, DeclaredLabel]) -> Any:
+    if isinstance(value, list):
+        return [_named(each, labels) for each in value]
+    return labels.get(value, value) if isinstance(value, int) else value
 
 
 def rows_at_once(schema: Any) -> int:
@@ -44,7 +53,7 @@ def rows_of(batches: Iterable[Any], schema: Any) -> Iterator[tuple[str, dict[str
     kinds, labels = dict(zip(schema.names, schema.types, strict=True)), _class_labels(schema)
     for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), start=1):
         row = {name: _as_written(value, kinds[name]) for name, value in values.items()}
-        yield f"row {number}", row | {name: each.get(row[name], row[name]) for name, each in labels.items()}
+        yield f"row {number}", row | {name: _named(row[name], each) for name, each in labels.items()}
 
 
 def read_columnar(kind: str, content: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any]]]:

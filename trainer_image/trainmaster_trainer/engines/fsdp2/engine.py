@@ -14,6 +14,7 @@ from trainmaster_trainer.data.batches import MicroBatch
 from trainmaster_trainer.data.batching import RankBatch
 from trainmaster_trainer.engines.base import EngineInputs, PendingSave
 from trainmaster_trainer.engines.fsdp2.exporting import exported_tensors, stored_tensors
+from trainmaster_trainer.engines.fsdp2.lookahead import Lookahead, read_each
 from trainmaster_trainer.engines.fsdp2.model import ShardedModel
 from trainmaster_trainer.engines.fsdp2.optimizers.sharded import ShardedOptimizer
 from trainmaster_trainer.engines.fsdp2.sharding import InitialCopy, whole
@@ -21,8 +22,9 @@ from trainmaster_trainer.engines.fsdp2.staging import HostCopy
 from trainmaster_trainer.engines.fsdp2.writing import stored_keys, write_state
 from trainmaster_trainer.engines.stepping import SteppingEngine
 from trainmaster_trainer.models.anatomy import is_inside, text_only_naming
-from trainmaster_trainer.objectives.base import Factors
+from trainmaster_trainer.objectives.base import Batch, Factors, Read
 from trainmaster_trainer.runtime import liveness
+from trainmaster_trainer.runtime.backends import cudnn_attention
 from trainmaster_trainer.runtime.seeds import derive_seed
 from trainmaster_trainer.storage.paths import StoragePath
 
@@ -92,11 +94,18 @@ class Fsdp2Engine(SteppingEngine):
     def _accumulate(self, rank_batch: RankBatch, factors: Factors, seed: int) -> tuple[float, float, list[float]]:
         self._root.train(self._has_dropout)
         self._optimizer.clear_gradients()
-        torch.manual_seed(derive_seed(seed, self._world.rank // self._plan.tensor))
+        torch.manual_seed(own_seed := derive_seed(seed, self._world.rank // self._plan.tensor))
+
+        def seed_dropout(number: int) -> None:
+            if self.objective.reads_ahead:  # so that both passes over a micro-batch drop the same
+                torch.manual_seed(derive_seed(own_seed, number))
+
+        self.objective.begin(Lookahead(self._sharded, self.batching, rank_batch, self._world, seed_dropout))
         # FSDP averages gradients over ranks, and the objective is a sum over all of them.
         factors = {name: factor * self.batching.data_size for name, factor in factors.items()}
         totals = torch.zeros(2 + self.objective.width, dtype=torch.float64, device=self._world.device)
-        for batch in rank_batch.micro_batches:
+        for number, batch in enumerate(rank_batch.micro_batches):
+            seed_dropout(number)
             self._announce_micro_batch(is_last=batch is rank_batch.micro_batches[-1])
             loss, sums = self._forward(batch, factors)
             loss.backward()
@@ -119,10 +128,16 @@ class Fsdp2Engine(SteppingEngine):
 
     def _evaluate(self, rank_batch: RankBatch, factors: Factors) -> list[float]:
         self._root.eval()
+        self.objective.begin(None)
         sums = torch.stack([self._forward(batch, factors)[1] for batch in rank_batch.micro_batches]).sum(dim=0)
         self._sharded.reshard()
         dist.all_reduce(sums)
         return sums.tolist()
+
+    def read(self, rank_batch: RankBatch, read: Read) -> list[tuple[Batch, torch.Tensor]]:
+        self._root.eval()
+        with cudnn_attention(self._shapes_repeat):
+            return read_each(self._sharded, rank_batch.micro_batches, read, self._world.device)
 
     @torch.no_grad()
     def initial_log_probs(self, rank_batch: RankBatch) -> list[torch.Tensor]:

@@ -16,7 +16,7 @@ from trainmaster_trainer.models.anatomy import text_only_naming
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.models.weights import InitialWeights, tied_groups
 
-_AFTER_THE_MODULE = re.compile(r"(?:(\.\d+)|\.base_layer|\.lora_[AB])\..*")  # a block, or an adapted layer
+_AFTER_THE_MODULE = re.compile(r"(?:(\.\d+)|\.base_layer|\.lora_\w+)\..*")  # a block, or an adapted layer
 _CPU = torch.device("cpu")
 
 

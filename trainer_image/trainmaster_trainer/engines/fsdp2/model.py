@@ -53,7 +53,9 @@ class ShardedModel:
             inputs.adapter.attach(self.module)
         split = split_experts(experts, meshes.expert) if meshes.expert else set()
         self.split_experts = [name for name, parameter in self.module.named_parameters() if parameter in split]
-        self.root: Any = Root(self.module, inputs.model.sequence_length, inputs.kernel, inputs.model.classifies)
+        self.root: Any = Root(
+            self.module, inputs.model.sequence_length, inputs.kernel, inputs.model.classifies, inputs.model.pooling
+        )
         self.root.images = ImageInputs(self.module, inputs.model, inputs.spec) if inputs.model.images else None
         shard(self.root, meshes, inputs.dtype, plan.keep_gathered, split)
         materialize(self.module, inputs.weights, inputs.adapter, world.device, inputs.frozen)
@@ -115,8 +117,11 @@ class ShardedModel:
             size = 1
         keys = keys_per_token(self._inputs.model.shape) if plan.share_prefixes and not self.why_not_shared else 0
         images = self.root.images.load if self.root.images else None
-        return Batching(
+        batching = Batching(
             rank, plan.data_parallel, size, length, self.is_packed, 1, world.on_gpu, per_row > 1, keys, images
+        )
+        return (
+            replace(batching, keeps_groups=False, is_distinct=True) if self._inputs.objective.reads_ahead else batching
         )
 
     def reshard(self) -> None:

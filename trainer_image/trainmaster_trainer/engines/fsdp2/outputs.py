@@ -17,7 +17,8 @@ from trainmaster_trainer.engines.fsdp2.routing import Routing
 from trainmaster_trainer.engines.head import ChunkedLogProbs, ChunkedLoss, Head, HeadInputs, sum_over_chunks
 from trainmaster_trainer.engines.images import ImageInputs
 from trainmaster_trainer.models.families import family_of
-from trainmaster_trainer.objectives.base import LossAndSums, PerTarget
+from trainmaster_trainer.models.pooling import Pooling
+from trainmaster_trainer.objectives.base import LossAndSums, PerTarget, examples_of
 
 T = TypeVar("T")
 
@@ -25,13 +26,21 @@ T = TypeVar("T")
 class Root(torch.nn.Module):
     """FSDP's root module. The loss is taken inside its forward pass, where the head's weights are gathered."""
 
-    def __init__(self, model: Any, sequence_length: int, kernel: VarlenKernel | None, classifies: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        sequence_length: int,
+        kernel: VarlenKernel | None,
+        classifies: bool = False,
+        pooling: Pooling | None = None,
+    ) -> None:
         super().__init__()
         self.model, self.family = model, family_of(model.config)
         self.head = Head.of(model.config.get_text_config(), model.get_output_embeddings())
         self.token_loss, self.token_log_probs = ChunkedLoss(self.head.loss), ChunkedLogProbs(self.head)
-        self.classifies, self._first_position = classifies, self.family.first_position(model.config)
-        self.use_own_head = classifies or isinstance(model.get_output_embeddings(), torch.nn.Linear)
+        self.pools, self.pooling = classifies or bool(pooling), pooling
+        self._first_position = self.family.first_position(model.config)
+        self.use_own_head = self.pools or isinstance(model.get_output_embeddings(), torch.nn.Linear)
         self._plain_attention = model.config._attn_implementation
         self._sequence_length, self._kernel = sequence_length, kernel
         self.routing: Routing | None = None
@@ -151,8 +160,13 @@ class Outputs:
         return torch.stack([members @ each for each in per_token])
 
     def pooled(self) -> torch.Tensor:
+        if self.root.pooling:
+            placed = zip(examples_of(self.batch), self.batch.example_places(), strict=True)
+            return self.root.pooling(
+                self.hidden, [(path, each.label_place) for each, path in placed if each.label is not None]
+            )
         family = self.root.family
-        head = family.class_logits if self.root.classifies else family.sentence_order_logits
+        head = family.class_logits if self.root.pools else family.sentence_order_logits
         return head(self.root.model, self.hidden[self.batch.label_places]).float()
 
 

@@ -45,7 +45,7 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
     vocabulary, padding = config.vocab_size, getattr(config, "pad_token_id", None)
     first, other, last = np.random.default_rng(0).integers(vocabulary, size=(3, min(length, 6)))
     last[last == padding] = first[0]  # RoBERTa gives that token no position
-    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
+    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
 
     def logits(*before: np.ndarray, tokens: np.ndarray = last) -> torch.Tensor:
         root.use_packed_attention(bool(before))
@@ -61,12 +61,12 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
         return Failure(Reason.UNSUPPORTED_MODEL, f"spec.model.source: a {config.model_type} model {problem}")
 
     rounding = 1e-3 if dtype == torch.float32 else 0.1
-    has_linear_head, root.use_own_head = root.use_own_head, root.classifies
+    has_linear_head, root.use_own_head = root.use_own_head, root.pools
     try:
         reference = logits()
     except OF_A_MODEL as error:
         raise refusal(f"cannot be run here ({type(error).__name__}: {str(error)[:300]}).") from error
-    if not (root.classifies or root.family.is_encoder) and reference.isfinite().all():
+    if not (root.pools or root.family.is_encoder) and reference.isfinite().all():
         is_earlier = np.arange(len(last)) < (half := len(last) // 2)
         if differ(logits(tokens=np.where(is_earlier, last, other))[:half], reference[:half], rounding):
             raise refusal("lets tokens see those that follow, so it cannot learn to predict them. Use a causal one.")
@@ -93,7 +93,7 @@ def obstacle_in_a_forest(root: Root, world: World, dtype: torch.dtype, length: i
     first, second = np.random.default_rng(1).integers(vocabulary, size=(2, size))
     second[: size // 2] = first[: size // 2]
     groups = [(Example(tokens, tokens, label=0, label_place=size - 1),) for tokens in (first, second)]
-    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
+    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
     alone, shared = (root(batch.to(world.device), read) for batch in (collate(groups, True), collate_forest(groups)))
     is_close = bool((shared - alone).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * alone.norm())
     return "a branch of a tree would get other logits" if world.any(not is_close)[0] else None
@@ -108,7 +108,7 @@ def obstacle_to_splitting(
         return "it does more to its logits than our head does"
     tokens = np.random.default_rng(2).integers(root.model.config.get_text_config().vocab_size, size=min(length, 9))
     batch = collate([(Example(tokens, tokens, label=0, label_place=len(tokens) - 1),)], True).to(world.device)
-    read = Outputs.pooled if root.classifies else lambda outputs: outputs.logits()
+    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
     whole, root.context = root(batch, read), context
     is_close = bool((root(batch, read) - whole).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * whole.norm())
     if world.any(not is_close)[0]:

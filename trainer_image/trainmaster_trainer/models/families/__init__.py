@@ -13,7 +13,7 @@ from trainmaster_trainer.models.families.vision import Gemma3, QwenVision, Visio
 
 __all__ = ["Family", "family_of"]
 _FAMILIES: dict[str, Family] = {"bert": Bert(), "megatron-bert": MegatronBert()}
-_FAMILIES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), Roberta())
+_FAMILIES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert", "mpnet"), Roberta())
 _FAMILIES |= dict.fromkeys(("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"), Mamba())
 _FAMILIES |= dict.fromkeys(("idefics3", "smolvlm", "llava", "mistral3"), Vision()) | {"gemma3": Gemma3()}
 _FAMILIES |= dict.fromkeys(

@@ -14,8 +14,8 @@ class Family:
     reads_weights_of: tuple[str, ...] = ()  # linear layers that it does not call, so that no adapter can wrap them
 
     def towers(self, model: Any) -> list[str]:
-        """The modules that serve other inputs than text."""
-        return []
+        """The modules that serve other inputs than text, and a bare encoder's pooler, which no embedding uses."""
+        return ["pooler"] if self.is_encoder and getattr(model, "pooler", None) else []
 
     def first_position(self, config: Any) -> int:
         return 0

@@ -30,7 +30,7 @@ def _vllm_command(config: Json, base: str, commit: str | None, name: str) -> str
     """For the adapter with this config, if it holds nothing but the adapters of linear layers."""
     needed = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
     rank = next((each for each in VLLM_RANKS if each >= needed), None)
-    is_more = config.get("modules_to_save") or config.get("target_parameters")
+    is_more = config.get("modules_to_save") or config.get("target_parameters") or config.get("use_dora")
     if not rank or config.get("task_type") != "CAUSAL_LM" or is_more:
         return None
     lines = (
@@ -67,9 +67,11 @@ def model_card(run: RunFacts, folder: str, auto_class: str, name: str, labels: i
         commit=commit,
         sources=[each["source"] for each in sources],
         settings={key: value for key, value in run.settings.items() if _SHOWN.match(key)},
-        prompts=[_FRAMES[each] for each in run.record.get("formats", ()) if each in _FRAMES],
+        prompts=[_FRAMES[each] for each in run.record.get("formats", ()) if each in _FRAMES and not labels],
         auto_class=auto_class,
         labels=labels,
+        task=spec["task"],
+        is_plain_reward=spec["task"] == "reward" and "prompt-completion" in run.record.get("formats", ()),
         has_images=bool(run.record.get("plan", {}).get("images")),
         name=json.dumps(name),
         serving=adapter and base and _vllm_command(adapter, _on_hub(base) or base, commit, "path/to/this/folder"),

@@ -19,6 +19,9 @@ _TITLES = {
     "rewardAccuracy": "Reward accuracy",
     "rewardMargin": "Reward margin",
     "accuracy": "Accuracy",
+    "meanAbsoluteError": "Mean absolute error",
+    "ndcgAt10": "nDCG at 10",
+    "recallAt10": "Recall at 10",
     "maxExpertLoad": "Load of the busiest expert",
     "learningRate": "Learning rate",
     "gradNorm": "Gradient norm",
@@ -71,7 +74,7 @@ def report_page(run: RunFacts, outcome: Outcome, report: Report) -> str:
             and len(parts := [name for name in run.steps[-1] if name.startswith("rewards/")] if run.steps else []) > 1
         ):
             series |= {name.removeprefix("rewards/"): run.series(name) for name in parts}
-        if key == "kl" and not run.settings.get("grpo.beta"):
+        if key == "kl" and run.settings.get("grpo.beta") == 0:
             return None
         if key == "loss" and "grpo.beta" in run.settings:  # its validation loss is only the reward's negative
             del series["validation"]

@@ -88,7 +88,7 @@ def _moved(run: Finished, start: Tensors) -> Tensors:
         end = load_file(run.folder / "adapter/adapter_model.safetensors")
     else:
         with _TORCH:
-            end = reference.load(run.folder / "model").state_dict()
+            end = reference.load(run.folder / "model", run.record["spec"]["task"]).state_dict()
     return {name: end[name].float() - each for name, each in start.items()}
 
 

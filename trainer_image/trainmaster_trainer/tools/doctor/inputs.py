@@ -113,6 +113,15 @@ def _adapted(model: Any, **targets: object) -> Any:
     return adapted
 
 
+def scorer() -> Any:
+    config = transformers.AutoConfig.for_model("llama", **_SIZES, head_dim=128, num_labels=1)
+    return transformers.AutoModelForSequenceClassification.from_config(config)
+
+
+def dora_adapter(model: Any) -> Any:
+    return _adapted(model, target_modules="all-linear", use_dora=True)
+
+
 def linear_adapter(model: Any) -> Any:
     return _adapted(model, target_modules="all-linear")
 
@@ -160,8 +169,16 @@ def document(length: int) -> list[Row]:
     return [Row([], random.Random(0).choices(range(1, len(WORDS)), k=length))]
 
 
-def _as_json(row: Row) -> Json:
+def is_good(row: Row) -> bool:
+    return row.answer[0] % 2 == 0
+
+
+def _as_json(row: Row, task: str) -> Json:
     prompt, answer, rejected = (" ".join(WORDS[token] for token in tokens or ()) for tokens in row[:3])
+    if task == "embed":
+        return {"anchor": prompt, "positive": answer}
+    if task == "kto":
+        return {"prompt": prompt, "completion": f" {answer}", "label": is_good(row)}
     if rejected:
         return {"prompt": prompt, "chosen": f" {answer}", "rejected": f" {rejected}"}
     if row.image:
@@ -169,9 +186,9 @@ def _as_json(row: Row) -> Json:
     return {"prompt": prompt, "completion": f" {answer}"} if prompt else {"text": answer}
 
 
-def write_rows(file: Path, rows: list[Row]) -> list[Json]:
+def write_rows(file: Path, rows: list[Row], task: str = "") -> list[Json]:
     """Returns it as a spec's list of sources."""
-    file.write_text("".join(json.dumps(_as_json(row)) + "\n" for row in rows))
+    file.write_text("".join(json.dumps(_as_json(row, task)) + "\n" for row in rows))
     return [{"source": str(file)}]
 
 
@@ -190,6 +207,7 @@ class Inputs:
     adapter: Callable[[Any], Any] | None = None
     rows: Callable[[], list[Row]] = answers
     copies: int = 1  # of the rows. They leave the mean as it is, so the reference needs only one
+    columns_for: str = ""  # embed or kto
 
     @torch.no_grad()
     def write(self, folder: Path) -> Json:
@@ -207,6 +225,6 @@ class Inputs:
             self.adapter(model).save_pretrained(folder / "adapter", save_embedding_layers=False)
         return {
             "model": {"source": str(folder / "model")},
-            "data": {"train": write_rows(folder / "rows.jsonl", rows)},
+            "data": {"train": write_rows(folder / "rows.jsonl", rows, self.columns_for)},
             "training": {"globalBatchSize": len(rows), "sequenceLength": LENGTH},
         } | ({"lora": {"from": str(folder / "adapter")}} if self.adapter else {})

@@ -11,20 +11,24 @@ import transformers
 from torchao.quantization import to_nf4
 
 from trainmaster.api.base import Json
+from trainmaster_trainer.adapters.lora.earlier import stored_name
 from trainmaster_trainer.tools.doctor import pictures
-from trainmaster_trainer.tools.doctor.inputs import END, Row
+from trainmaster_trainer.tools.doctor.inputs import END, Row, is_good
 
 Tensors = dict[str, torch.Tensor]
 _PIECE = 512  # tokens of a document
 
 
-def load(folder: Path | str) -> Any:
+def load(folder: Path | str, task: str | None = None) -> Any:
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    kind = {"reward": "AutoModelForSequenceClassification", "embed": "AutoModel"}.get(
+        task or "", "AutoModelForCausalLM"
+    )
+    return getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32, **plain)
 
 
 def starting_model(spec: Json) -> Any:
-    model, lora = load(spec["model"]["source"]), spec.get("lora")
+    model, lora = load(spec["model"]["source"], spec.get("task")), spec.get("lora")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("vision_tower" not in name and "multi_modal_projector" not in name)
     if not lora:
@@ -41,7 +45,7 @@ def starting_model(spec: Json) -> Any:
 
 def trained(model: Any) -> Tensors:
     """By their names in an export."""
-    return {name.replace(".default.", "."): each for name, each in model.named_parameters() if each.requires_grad}
+    return {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}
 
 
 def logits(model: Any, prompt: list[int], continuation: list[int], image: int | None = None) -> torch.Tensor:
@@ -68,6 +72,25 @@ def _continuations(model: Any, rows: list[Row]) -> Iterator[tuple[list[int], lis
 
 
 def _losses(model: Any, spec: Json, rows: list[Row]) -> Iterator[torch.Tensor]:
+    def last_states(*texts: list[int]) -> torch.Tensor:
+        return torch.stack([model.base_model(torch.tensor([each])).last_hidden_state[0, -1] for each in texts])
+
+    if spec.get("task") == "embed":
+        anchors, positives = (F.normalize(last_states(*(row[side] for row in rows))) for side in (0, 1))
+        yield F.cross_entropy(20 * anchors @ positives.t(), torch.arange(len(rows)))
+        return
+    if spec.get("task") == "reward":  # END is its padding too, and so is not read
+        for row in rows:
+            chosen, rejected = model.score(last_states(row.prompt + row.answer, row.prompt + (row.rejected or [])))[
+                :, 0
+            ]
+            yield -F.logsigmoid(chosen - rejected) / len(rows)
+        return
+    if spec.get("preference", {}).get("loss") == "kto":
+        for row in rows:
+            own = _log_prob(model, row.prompt, [*row.answer, END]) * (-1 if is_good(row) else 1)
+            yield torch.sigmoid(spec["preference"]["beta"] * (own - own.detach())) / len(rows)
+        return
     if spec.get("task") == "preference":
         for row in rows:
             lead = _log_prob(model, row.prompt, [*row.answer, END])

@@ -91,6 +91,12 @@ def _kinds_of_job(alone: str | None) -> Iterator[Trial]:
     sharded = quantized | _eager() | _on(2, tensor=1, replicate=1)
     yield Trial("QLoRA, two GPUs", "Use one GPU, or leave lora.quantize out.", sharded, adapted, obstacle=alone)
     yield Trial("DPO", _UNCOMPILED, {"task": "preference", "preference": {"beta": 0.1}}, Inputs(rows=inputs.pairs))
+    kto = {"task": "preference", "preference": {"loss": "kto", "beta": 0.1, "desirableWeight": 1}}
+    yield Trial("KTO", _UNCOMPILED, kto, Inputs(columns_for="kto"))
+    yield Trial("reward model", _UNCOMPILED, {"task": "reward"}, Inputs(inputs.scorer, rows=inputs.pairs))
+    in_parts = {"task": "embed", "training": {"microBatchSize": 1}}
+    yield Trial("embeddings", _UNCOMPILED, in_parts, Inputs(columns_for="embed"))
+    yield Trial("DoRA", "Leave lora.variant out.", inputs=Inputs(adapter=inputs.dora_adapter))
     yield Trial("GRPO", _REPORT, _eager(), adapted, comparisons.rollouts)
     yield Trial("sweep and evaluate", _REPORT, _eager(), adapted, comparisons.sweep_and_scores)
     copies = inputs.copies_for_several_chunks()
