@@ -70,7 +70,7 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
         is_earlier = np.arange(len(last)) < (half := len(last) // 2)
         if differ(logits(tokens=np.where(is_earlier, last, other))[:half], reference[:half], rounding):
             raise refusal("lets tokens see those that follow, so it cannot learn to predict them. Use a causal one.")
-    root.use_own_head = has_linear_head and root.model.base_model is not root.model
+    root.use_own_head = root.pools or (has_linear_head and root.model.base_model is not root.model)
     if root.use_own_head and differ(logits(), reference, 1e-4 if dtype == torch.float32 else 1e-2):
         root.use_own_head = False
 
