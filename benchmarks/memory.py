@@ -120,7 +120,7 @@ CASES = [
     Case("llama3-8b", "sft", 2, 4096, recomputation="full", optimizer={"name": "adamw8bit"}),
 ]
 QWEN_MOE, LLAMA = "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B"
-# No estimate was fitted to these.
+# The planner lays these out, and no constant was fitted to them.
 CASES += [
     Case(QWEN_MOE, "sft", 8, 4096, batch=32),
     Case("openai/gpt-oss-120b", "lora", 8, 4096, batch=32),

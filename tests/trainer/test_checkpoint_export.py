@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.jobs import prompt_learning
 from tests.support.marks import in_acceptance
-from tests.support.training import CLASSIFY, on_file, pretraining
+from tests.support.training import CLASSIFY, EMBED, REWARD, on_file, pretraining
 from trainmaster.api.reasons import Failure
 from trainmaster_trainer.tools.export import export
 from trainmaster_trainer.tools.generate import generate
@@ -22,6 +22,8 @@ MEGATRON = {"parallelism": {"engine": "megatron", "tensor": 2}, "ranks": 2}
         {"data": on_file("chats.jsonl") | {"chatTemplate": TEMPLATE}, "lora": {"quantize": "nf4", "merge": True}},
         MEGATRON,
         CLASSIFY,
+        EMBED | {"model": {"source": "pvc://data/bert"}},
+        REWARD | {"lora": {"variant": "dora", "merge": True}},
         in_acceptance({"ranks": 2, "training": {"precision": "bf16-mixed"}}),
         in_acceptance({"lora": {"alsoTrain": ["lm_head"]}}),
         in_acceptance(prompt_learning()),
@@ -35,13 +37,13 @@ def test_the_last_checkpoint_gives_the_jobs_own_result(train, data, tmp_path, jo
     result = train(**job)
     export(str(result.folder), 4, str(tmp_path / "export"), False, {"data": str(data)})
     own = result.folder / result.report.model.rpartition("/")[2]
-    for file in (each for each in own.iterdir() if each.name not in ("README.md", "trainmaster.json")):
+    for file in (each for each in own.rglob("*.*") if each.name not in ("README.md", "trainmaster.json")):
         if file.suffix == ".safetensors":
             ours, theirs = load_file(tmp_path / "export" / file.name), load_file(file)
             assert ours.keys() == theirs.keys()
             assert all(ours[name].allclose(theirs[name], atol=1e-7) for name in ours)
         elif file.name not in ("adapter_config.json", "tokenizer_config.json" * ("promptLearning" in job)):
-            assert (tmp_path / "export" / file.name).read_bytes() == file.read_bytes(), file.name
+            assert (tmp_path / "export" / file.relative_to(own)).read_bytes() == file.read_bytes(), file.name
 
 
 def test_a_job_starts_from_an_earlier_step_and_outlives_that_checkpoint(train, data, tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub import snapshot_download
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
@@ -126,3 +127,18 @@ def test_what_cannot_be_kept_or_learned_is_refused(preview, data, tmp_path):
     assert "has no 1_Pooling/config.json" in preview(True, model={"source": str(tmp_path / "start")}, **EMBED)
     pairs = {"train": [{"source": "pvc://data/triplets.jsonl", "ignoreColumns": ["negative"]}]}
     assert "Raise training.globalBatchSize" in preview(True, task="embed", data=pairs, training={"globalBatchSize": 1})
+
+
+@pytest.mark.parametrize("name", ["bert", in_acceptance("sentence-transformers/all-mpnet-base-v2")])
+def test_an_adapter_alone_is_loaded_talked_to_and_trained_on(train, data, name):
+    model = {
+        "source": snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        if "/" in name
+        else f"pvc://data/{name}"
+    }
+    first = train(model=model, lora={"merge": False}, training={"maxSteps": 2}, **EMBED).folder
+    own = json.loads(generate(first, "Who?", f"--volume=data={data}"))
+    again = {"from": str(first / "adapter")}
+    merged_in = train(model=model, lora=again, training={"maxSteps": 1}, optimizer={"learningRate": 1e-12}, **EMBED)
+    for folder in (first / "adapter", merged_in.folder / "model"):
+        assert SentenceTransformer(str(folder)).encode_query("Who?").tolist() == pytest.approx(own, abs=1e-5)

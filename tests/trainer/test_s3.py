@@ -17,7 +17,7 @@ from tests.support.jobs import merged, write_rows
 from tests.support.models import download
 from tests.support.previews import generate
 from tests.support.s3 import R2, SECRET, Google, behaving_like, s3_server
-from tests.support.training import Result, pretraining, reward
+from tests.support.training import EMBED, Result, pretraining, reward
 from trainmaster.cli.main import app
 from trainmaster_trainer.data.indexed import write_indexed
 
@@ -238,3 +238,13 @@ def test_a_sweep_on_s3_scores_each_turns_own_weights_and_a_job_starts_from_its_c
     start = {"source": on_s3.report.checkpoints.latest.location}
     later = train(model=start, output={"location": "s3://test/later"}, environment=s3[1])
     assert later.report.progress.loss == train(model={"source": str(on_disk.folder / "model")}).report.progress.loss
+
+
+def test_an_embedding_models_subfolder_is_written_replaced_and_read(train, s3):
+    files, variables = s3
+    for steps in (1, 2):
+        train(environment=variables, output={"location": "s3://test/embedder"}, training={"maxSteps": steps}, **EMBED)
+    files.invalidate_cache()
+    assert json.loads(files.cat("test/embedder/model/1_Pooling/config.json"))["pooling_mode_lasttoken"]
+    result = train(environment=variables, model={"source": "s3://test/embedder/model"}, **EMBED)
+    assert json.loads((result.folder / "run.json").read_text())["fingerprint"]["the model's pooling"] == "lasttoken"
