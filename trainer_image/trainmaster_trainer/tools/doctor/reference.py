@@ -76,7 +76,8 @@ def _losses(model: Any, spec: Json, rows: list[Row]) -> Iterator[torch.Tensor]:
         return torch.stack([model.base_model(torch.tensor([each])).last_hidden_state[0, -1] for each in texts])
 
     if spec.get("task") == "embed":
-        anchors, positives = (F.normalize(last_states(*(row[side] for row in rows))) for side in (0, 1))
+        anchors = F.normalize(last_states(*(row.prompt for row in rows)))
+        positives = F.normalize(last_states(*(row.answer for row in rows)))
         yield F.cross_entropy(20 * anchors @ positives.t(), torch.arange(len(rows)))
         return
     if spec.get("task") == "reward":  # END is its padding too, and so is not read
