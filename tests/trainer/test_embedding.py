@@ -92,6 +92,7 @@ def test_sentence_transformers_gives_the_export_our_scores(train, data, tmp_path
         {"anchor": row["question"], "positive": row["context"][:60]} for row in read_rows(data / "train.jsonl")[:60]
     ]
     rows.append({"anchor": rows[0]["anchor"], "positive": "Another text that answers it."})
+    rows.append({"anchor": rows[1]["anchor"] + " ", "positive": rows[1]["positive"]})
     source = data / name if lora == {} else tmp_path / "start"  # a plain causal model gets a pooling
     if lora is None:
         save_embedder(data / name, source, "mean")

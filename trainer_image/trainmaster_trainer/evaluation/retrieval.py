@@ -28,7 +28,9 @@ def _sums(
     """For each distinct anchor: its nDCG and recall, a 1, and the loss and the number of its rows."""
     anchors, positives = (texts.places([group[side] for group in groups]) for side in (0, 1))
     documents = np.unique(texts.places([each for group in groups for each in group[1:]]))
-    queries, first_rows, owners = np.unique(anchors, return_index=True, return_inverse=True)
+    written = np.array([(group[0].row or {})["query"] for group in groups], np.uint64)
+    _, first_rows, owners = np.unique(written, return_index=True, return_inverse=True)
+    queries = anchors[first_rows]
     relevant = np.unique(owners * len(texts.keys) + positives)  # each pair as one number
     as_documents = np.array([np.asarray(groups[row][0].values)[-1] for row in first_rows])
     hits, corpus = [], table[documents]
@@ -46,8 +48,7 @@ def _sums(
     batches = (groups[start : start + batch_size] for start in range(0, len(groups), batch_size))
     losses = torch.cat([own for batch in batches for own, _ in objective.row_losses(batch, texts, table)]).numpy()
     scored = found @ _DISCOUNTS[: found.shape[1]] / best, found.sum(axis=1) / wanted, np.ones(len(queries))
-    sums = np.stack([*scored, np.bincount(owners, losses), np.bincount(owners)], axis=1)
-    return sums[np.argsort(first_rows)]  # an order that no tokenizer changes, so that two models' scores pair up
+    return np.stack([*scored, np.bincount(owners, losses), np.bincount(owners)], axis=1)
 
 
 def _metrics(total: np.ndarray) -> dict[str, float]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from trainmaster.api.inputs import DataSource
 from trainmaster.api.spec import Spec
@@ -32,7 +33,8 @@ from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.tasks.base import Task
 
 _MOST_NEGATIVES = 1024
-_PAIRS = "pairs"  # for each row: the keys of its anchor, of its positive, and of its anchor as a document
+# For each row, keys: of its anchor, its positive, its anchor as a document, and its anchor as it was written.
+_PAIRS = "pairs"
 _LISTED = re.compile(r"""\s*\[\s*(["'].*["']\s*)?\]\s*""", re.DOTALL)
 
 
@@ -85,8 +87,8 @@ class TextTokenizer:
 class Triplets(StoredExamples):
     def __init__(self, folder: Path, texts: TextTokenizer) -> None:
         super().__init__(folder)
-        self._texts, self._pairs = texts, np.fromfile(folder / _PAIRS, np.uint64).reshape(-1, 3)
-        self._anchors, self._positives, _ = self._pairs[np.argsort(self._pairs[:, 0], kind="stable")].T.copy()
+        self._texts, self._pairs = texts, np.fromfile(folder / _PAIRS, np.uint64).reshape(-1, 4)
+        self._anchors, self._positives = self._pairs[np.argsort(self._pairs[:, 0], kind="stable"), :2].T.copy()
 
     def row_keys(self) -> np.ndarray:
         return self._pairs[:, 0] * np.uint64(3) + self._pairs[:, 1]
@@ -97,9 +99,9 @@ class Triplets(StoredExamples):
     def group(self, index: int, epoch: int) -> Group:
         """The anchor's `values` are the keys of what is no negative of it: all its positives, and last itself."""
         anchor, *others = (self._texts.example(tokens, role or 0) for tokens, _, role in self.sequences(index))
-        key, _, itself = self._pairs[index]
+        key, _, itself, written = self._pairs[index]
         own = self._positives[np.searchsorted(self._anchors, key) : np.searchsorted(self._anchors, key, "right")]
-        return (replace(anchor, values=np.append(own, itself)), *others)
+        return (replace(anchor, values=np.append(own, itself), row={"query": int(written)}), *others)
 
 
 class EmbeddingRows(Task):
@@ -147,7 +149,7 @@ class EmbeddingRows(Task):
                 groups.append(
                     [Tokenized(each, [False] * len(each), role) for each, role in zip(fitting, roles, strict=False)]
                 )
-                pairs.append([text_key(each) for each in (*fitting[:2], itself)])
+                pairs.append([*map(text_key, (*fitting[:2], itself)), xxhash.xxh3_64_intdigest(texts[0].encode())])
         write_store(folder, groups)
         np.array(pairs, np.uint64).tofile(folder / _PAIRS)
         return tally
