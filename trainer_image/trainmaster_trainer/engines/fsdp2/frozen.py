@@ -19,12 +19,12 @@ class ShardedFrozenModel:
     def __init__(self, inputs: EngineInputs) -> None:
         """It is sharded over the ranks of each copy, whatever else the plan does to the model that is trained."""
         # Where its own sizes do not allow the same split, each rank runs all of it.
-        shape, is_reward = inputs.model.shape, inputs.spec.kind.classifies
-        context = math.gcd(inputs.plan.context, shape.heads) if shape and not is_reward else 1
+        shape, classifies = inputs.model.shape, inputs.spec.kind.classifies
+        context = math.gcd(inputs.plan.context, shape.heads) if shape and not classifies else 1
         expert = math.gcd(inputs.plan.expert, shape.experts or 1) if shape else 1
         plain = {"tensor": 1, "context": context, "expert": expert, "data_parallel": inputs.world.size // context}
         plain |= {"keep_gathered": False}
-        # A teacher should be exact. A reference must round as the policy does, or its errors would count as rewards.
+        # A teacher should be exact. A reference must round as the policy does, or its errors would count as learning.
         is_exact = inputs.plan.precision == "fp8-mixed" and not inputs.spec.preference
         precision = "bf16-mixed" if is_exact else inputs.plan.precision
         plan = inputs.plan.model_copy(update=plain | {"activation_checkpointing": "none", "precision": precision})
