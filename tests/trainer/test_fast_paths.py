@@ -45,7 +45,7 @@ def test_emulated_fp8_follows_bf16_and_is_packed(train):
 def test_a_profile_holds_the_steps_asked_for_and_status_the_pace(train):
     result = train(profiling={"startStep": 2, "endStep": 3})
     events = json.loads(gzip.decompress((result.folder / "profiles/from-step-2.json.gz").read_bytes()))["traceEvents"]
-    assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 2
+    assert sum(event["name"] == "aten::_fused_adamw_" for event in events) == 2 * 2, "with and without weight decay"
     assert "aten::mm" in (result.folder / "profiles/from-step-2.txt").read_text()
     progress, seconds = result.report.progress, result.column("seconds")[1:]
     assert progress.tokens_per_second == round(sum(result.column("tokens")[1:]) / sum(seconds))

@@ -61,13 +61,18 @@ def with_tiny_inputs(spec, data, folder, earlier_prompts):
         "sft": data / ("chats.jsonl" if spec["data"].get("format") == "chat" else "train.jsonl"),
         "distill": data / "chats.jsonl",
         "grpo": data / "train.jsonl",
-        "preference": data / "pairs.jsonl",
+        "preference": data / ("rated.jsonl" if spec.get("preference", {}).get("loss") == "kto" else "pairs.jsonl"),
+        "reward": data / "pairs.jsonl",
+        "embed": data / "triplets.jsonl",
         "classify": data / "topics.jsonl",
         "prompt-learning": folder / "sentiment.jsonl",
         "pretrain": folder / ("tokens" if spec["data"].get("format") == "tokens" else "texts.jsonl"),
     }[spec.get("task", "sft")]
     sources = {
-        part: [merged(each, {"source": str(rows), "split": None, "columns": None}) for each in spec["data"][part]]
+        part: [
+            merged(each, {"source": str(rows), "split": None, "columns": None, "ignoreColumns": None})
+            for each in spec["data"][part]
+        ]
         for part in ("train", "validation")
         if part in spec["data"]
     }

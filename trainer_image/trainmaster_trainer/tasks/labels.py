@@ -128,9 +128,9 @@ def _may_be_unlabelled(label: str, labels: Collection[str]) -> bool:
 
 def _check_undeclared(origins: dict[str, str], are_classes: bool) -> None:
     _check_spellings(origins)
-    if all(truth_of(label) is not None for label in origins) and not origins.keys() <= {"-1", "0", "1"}:
+    if all(truth_of(label) is not None for label in origins):
         spellings: dict[bool | None, str] = {}
-        for label in (label for label in origins if len(label) > 1 or label.isdigit()):
+        for label in (label for label in origins if label.isdigit() or (label.isalpha() and len(label) > 1)):
             if (other := spellings.setdefault(truth_of(label), label)) != label:
                 raise Failure(
                     Reason.BAD_DATA,
