@@ -110,7 +110,7 @@ def preview(
 def _summary(found: Json) -> Iterator[str]:
     if lengths := found.get("lengths"):
         spread = ", ".join(f"{name} {value:,}" for name, value in lengths.items())
-        share = f" {found['trainedShare']:.1%} of them are trained on." if "trainedShare" in found else ""
+        share = f" {found['trainedShare']:.1%} of them are trained on." if found.get("trainedShare") else ""
         yield f"Tokens in an example: {spread}.{share}"
     if "classes" in found:
         yield "Rows of each class: " + ", ".join(f"{name} {count:,}" for name, count in found["classes"].items())
