@@ -166,6 +166,13 @@ def test_grpo_samples_with_the_probabilities_that_it_trains_on(train, tiny):
         assert two.column(key) == pytest.approx(one.column(key), rel=1e-4), key
 
 
+def test_grpo_keeps_no_features_of_a_tower_whose_adapter_goes_on_training(train, tiny):
+    adapter = train(**tiny("idefics3", lora={}, training={"vision": "train"})).folder / "adapter"
+    settings = tiny("idefics3", lora={"from": str(adapter)}, training={"maxSteps": 3}, optimizer={"learningRate": 0.02})
+    kept, anew = (train(**merged(grpo() | settings, {"training": {"imageCache": size}})) for size in ("1Gi", 0))
+    assert kept.column("entropy") == anew.column("entropy")
+
+
 def test_the_tower_runs_once_for_each_image_and_a_killed_run_resumes_to_the_same_weights(train, tiny, tmp_path):
     settings = tiny("idefics3", training={"maxSteps": 6, "globalBatchSize": 2}, checkpoints={"everySteps": 2})
     count = partial(hooks.count_calls, "models.families.vision:Vision.image_features", tmp_path / "calls")

@@ -40,6 +40,11 @@ class ImageInputs:
     def _tower(self) -> list[torch.Tensor]:
         return [each for name in towers(self._module) for each in self._module.get_submodule(name).parameters()]
 
+    @property
+    def has_trainable_tower(self) -> bool:
+        """Also by an adapter that `lora.from` has brought, whatever `training.vision` says."""
+        return any(each.requires_grad for each in self._tower())
+
     def keep_features(self) -> None:
         """For a tower that has its weights, and does not change."""
         self._cache = FeatureCache(self._tower(), *self._cache_size)

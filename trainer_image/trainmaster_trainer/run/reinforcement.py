@@ -42,7 +42,7 @@ def _rollouts(run: Run, engine: PolicyEngine) -> RolloutEngine:
         run.reporter.say,
         is_exact,
         images,
-        not model.tunes_towers,
+        not (model.tunes_towers or (images and images.has_trainable_tower)),
     )
 
 

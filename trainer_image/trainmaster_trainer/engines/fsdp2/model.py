@@ -64,10 +64,7 @@ class ShardedModel:
         """Once it has its weights: tries the fast paths, and compiles. Returns why it cannot be packed, if so."""
         inputs = self._inputs
         self.root.eval()
-        is_tuned = any(
-            is_inside(name, self.towers) for name, value in self.module.named_parameters() if value.requires_grad
-        )
-        if self.root.images and not is_tuned:
+        if self.root.images and not self.root.images.has_trainable_tower:
             self.root.images.keep_features()
         with self._probing():
             obstacle = choose_fast_paths(
