@@ -1,8 +1,6 @@
 """KTO, reward models and embeddings on SQuAD (Rajpurkar et al. and their crowd workers): results, and speed."""
 
 import json
-import multiprocessing
-import os
 import random
 import tempfile
 from collections.abc import Callable
@@ -12,11 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.common import print_table, read_rows, train, write_rows
+from benchmarks.peers import fewest_seconds, rows_file
 from benchmarks.squad_rows import squad_pairs
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
-from trainmaster.planning.environment import tuning_variables
-from trainmaster.planning.plan import Planner
 
 SMOLLM2, MINILM = "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
 _HELD_OUT = 48  # pairs
@@ -153,13 +150,13 @@ def _arguments(file: Path) -> Json:
     return plain | {"num_train_epochs": 1, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
 
 
-def trl_seconds(spec: Json, micro_batch: int) -> float:
+def trl_seconds(spec: Spec, micro_batch: int) -> float:
     import datasets
     import torch
     import transformers
     import trl
 
-    file, steps = Path(spec["data"]["train"][0]["source"]), spec["training"]["globalBatchSize"] // micro_batch
+    file, steps = rows_file(spec), spec.training.global_batch_size // micro_batch
     model = transformers.AutoModelForSequenceClassification.from_pretrained(SMOLLM2, num_labels=1, dtype=torch.float32)
     settings = trl.RewardConfig(
         per_device_train_batch_size=micro_batch, gradient_accumulation_steps=steps, **_arguments(file)
@@ -167,26 +164,21 @@ def trl_seconds(spec: Json, micro_batch: int) -> float:
     return _timed(trl.RewardTrainer(model, settings, train_dataset=datasets.Dataset.from_list(read_rows(file))))
 
 
-def sentence_transformers_seconds(spec: Json, micro_batch: int) -> float:
+def sentence_transformers_seconds(spec: Spec, micro_batch: int) -> float:
     import datasets
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
-    file, model = Path(spec["data"]["train"][0]["source"]), library.SentenceTransformer(MINILM, device="cpu")
-    size, rows = spec["training"]["globalBatchSize"], datasets.Dataset.from_list(read_rows(file))
+    file, model = rows_file(spec), library.SentenceTransformer(MINILM, device="cpu")
+    size, rows = spec.training.global_batch_size, datasets.Dataset.from_list(read_rows(file))
     settings = library.SentenceTransformerTrainingArguments(per_device_train_batch_size=size, **_arguments(file))
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=micro_batch)
     return _timed(library.SentenceTransformerTrainer(model, settings, rows, loss=loss))
 
 
-def _race(folder: Path, spec: Json, peer: Callable[[Json, int], float], sizes: tuple[int, ...]) -> Json:
-    ours, typed = (
-        sum(line["seconds"] for line in train(folder, spec)),
-        Spec.model_validate(spec | {"output": {"location": "unused"}}),
-    )
-    os.environ.update(tuning_variables(typed, Planner.of(typed).verdict().plan) | {"HF_HUB_DISABLE_TELEMETRY": "1"})
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        theirs, size = min((fresh.apply(peer, (spec, size)), size) for size in sizes)
+def _race(folder: Path, spec: Json, peer: Callable[..., float], sizes: tuple[int, ...]) -> Json:
+    ours = sum(line["seconds"] for line in train(folder, spec))
+    theirs, size = fewest_seconds(peer, spec, sizes)
     return {
         "Trainmaster": f"{ours:.1f} s",
         "Peer": f"{theirs:.1f} s, micro-batch {size}",

@@ -14,11 +14,10 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.common import print_table, read_rows, train, write_manifest, write_rows
+from benchmarks.peers import fewest_seconds, rows_file
 from tests.support.paths import ROOT
 from trainmaster.api.base import Json
 from trainmaster.api.spec import Spec
-from trainmaster.planning.environment import tuning_variables
-from trainmaster.planning.plan import Planner
 
 MODEL, ONE_TILE, BATCH = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}, 8
 write_charts = runpy.run_path(str(ROOT / "examples/images/charts.py"))["write_charts"]
@@ -35,7 +34,7 @@ def spec_for(rows: Path, epochs: int) -> Json:
     }
 
 
-def trl_seconds(file: Path, epochs: int, micro_batch: int) -> float:
+def trl_seconds(spec: Spec, micro_batch: int) -> float:
     """With the tower frozen, and adapters on the same layers."""
     import datasets
     import peft
@@ -43,6 +42,8 @@ def trl_seconds(file: Path, epochs: int, micro_batch: int) -> float:
     import transformers
     import trl
     from PIL import Image
+
+    file, epochs = rows_file(spec), spec.training.epochs
 
     def as_chat(row: Json) -> Json:
         turns = {
@@ -68,13 +69,10 @@ def trl_seconds(file: Path, epochs: int, micro_batch: int) -> float:
 def speed(folder: Path) -> None:
     table = []
     for number, (name, (images, questions, epochs)) in enumerate(WORKLOADS.items()):
-        spec = spec_for(rows := write_charts(folder, f"speed-{number}", images, questions), epochs)
+        spec = spec_for(write_charts(folder, f"speed-{number}", images, questions), epochs)
         (own := folder / f"run-{number}").mkdir()
         ours = sum(line["seconds"] for line in train(own, spec))
-        typed = Spec.model_validate(spec | {"output": {"location": "unused"}})
-        os.environ.update(tuning_variables(typed, Planner.of(typed).verdict().plan) | {"HF_HUB_DISABLE_TELEMETRY": "1"})
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-            theirs, size = min((fresh.apply(trl_seconds, (rows, epochs, size)), size) for size in (1, 4))
+        theirs, size = fewest_seconds(trl_seconds, spec, (1, 4))
         row = {"Workload": name, "Rows trained": images * questions * epochs, "Trainmaster": f"{ours:.0f} s"}
         table.append(row | {"TRL": f"{theirs:.0f} s, micro-batch {size}", "Against TRL": f"{theirs / ours:.2f}x"})
     print_table(table, "torch", "transformers", "trl")

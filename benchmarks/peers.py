@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -28,6 +28,7 @@ from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
 from trainmaster.planning.presets import PRESETS
 
+Result = TypeVar("Result")
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 WARM_UP_STEPS = 3 if ON_GPU else 2  # the second step still grows the heap, beside the optimizer's new state
@@ -39,12 +40,23 @@ class Speed:
     peak_bytes: int
 
 
-def run_peer(peer: Callable[..., Speed], spec: Spec, settings: Json) -> Speed:
+def run_peer(peer: Callable[..., Result], spec: Spec, settings: Json) -> Result:
     """In a new process, with the allocator's variables that our own ranks get."""
     quiet = {"initializer": partial(os.dup2, 2, 1), "mp_context": multiprocessing.get_context("spawn")}
     variables = tuning_variables(spec, Planner.of(spec).verdict().plan) | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     with mock.patch.dict(os.environ, variables), ProcessPoolExecutor(1, **quiet) as process:
         return process.submit(peer, spec, **settings).result()
+
+
+def fewest_seconds(peer: Callable[..., float], stated: Json, micro_batches: tuple[int, ...]) -> tuple[float, int]:
+    """For a peer that trains the whole job: its best time, and the micro-batch size of that."""
+    spec = Spec.model_validate(stated | {"output": {"location": "unused"}})
+    return min((run_peer(peer, spec, {"micro_batch": size}), size) for size in micro_batches)
+
+
+def rows_file(spec: Spec) -> Path:
+    assert spec.data.train
+    return Path(spec.data.train[0].source)
 
 
 def _speed(marks: list[tuple[float, float]]) -> Speed:

@@ -205,6 +205,12 @@ class Data(Section):
     )
 
     @property
+    def locations(self) -> list[str]:
+        """Of the rows and their images."""
+        entries = (*(self.train or ()), *(self.validation or ()))
+        return [each for entry in entries for each in (entry.source, entry.image_folder) if each]
+
+    @property
     def template_location(self) -> str | None:
         """A template has Jinja's braces, and a location has none."""
         text = (self.chat_template or "").strip()

@@ -169,14 +169,18 @@ class Spec(Section):
         return spec
 
     def inputs(self) -> list[Location]:
-        entries = (*(self.data.train or ()), *(self.data.validation or ()))
-        sources = [each for entry in entries for each in (entry.source, entry.image_folder) if each]
         other = self.reference_model[1] if self.reference_model else None
-        sources += filter(None, [other and other.source, other and other.adapter])
-        sources += filter(None, [self.data.template_location, *self.functions.values()])
-        prompts = self.prompt_learning.restore_from if self.prompt_learning else None
-        sources += filter(None, [self.lora and self.lora.start])
-        return [Location.parse(text) for text in (self.model.source, self.model.tokenizer, prompts, *sources) if text]
+        sources = (
+            self.model.source,
+            self.model.tokenizer,
+            self.prompt_learning.restore_from if self.prompt_learning else None,
+            *self.data.locations,
+            *((other.source, other.adapter) if other else ()),
+            self.data.template_location,
+            *self.functions.values(),
+            self.lora.start if self.lora else None,
+        )
+        return [Location.parse(text) for text in sources if text]
 
     def claims(self) -> list[str]:
         locations = (Location.parse(self.output.location), *self.inputs())

@@ -52,6 +52,10 @@ class Pod:
     awaits_size: bool = False  # its queue may have admitted fewer pods, and it has not been told how many
 
     @property
+    def is_placed(self) -> bool:
+        return bool(self.node or self.started)
+
+    @property
     def is_leaving(self) -> bool:
         return self.gone or self.delete_by is not None
 

@@ -17,7 +17,7 @@ _LACK_OF_ROOM = ("Unschedulable", "PodsRefused")
 
 def note(attempt: Attempt, child: Child | None, pods: list[Pod], obstacle: Obstacle, now: datetime) -> None:
     # In a queue, letting go would cost the job its place. That is worth it only to go on with fewer nodes.
-    is_stuck = 0 < sum(bool(pod.node or pod.started) for pod in pods) < attempt.nodes and not was_suspended(child)
+    is_stuck = 0 < sum(pod.is_placed for pod in pods) < attempt.nodes and not was_suspended(child)
     partial = (is_stuck or size_at_hand(attempt, child, pods)) and not attempt.started_at
     partial = partial and obstacle.reason in _LACK_OF_ROOM
     attempt.partial_since = (attempt.partial_since or now) if partial else None

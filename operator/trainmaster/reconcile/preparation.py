@@ -146,8 +146,7 @@ def _safe_reach(spec: Spec, pod: Json, modes: dict[str, tuple[str, ...]]) -> tup
         holders = (volume_holding(location, trainer["volumeMounts"]) for location in locations)
         return next((f"{tied[name]}, which only one node can have" for name in holders if name in tied), None)
 
-    entries = (*(spec.data.train or ()), *(spec.data.validation or ()))
-    data = [Location.parse(each) for entry in entries for each in (entry.source, entry.image_folder) if each]
+    data = list(map(Location.parse, spec.data.locations))
     if why := obstacle([location for location in spec.inputs() if location not in data]):
         return None, f"{skipped}: the model's files are on {why}."
     if why := obstacle(data):

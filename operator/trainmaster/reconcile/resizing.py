@@ -50,7 +50,7 @@ def pods_to_tell(attempt: Attempt | None, observed: Observed) -> tuple[Pod, ...]
 
 def size_at_hand(attempt: Attempt, child: Child | None, pods: list[Pod]) -> int | None:
     """A smaller size to try, for an attempt whose pods have not all found a node."""
-    placed = sum(bool(pod.node or pod.started) for pod in pods)
+    placed = sum(pod.is_placed for pod in pods)
     if attempt.node_counts and not placed and child and child.gang_scheduler:  # which places all or none
         placed = max(attempt.nodes // 2, attempt.node_counts[0])
     return _largest(attempt, placed) if placed < attempt.nodes else None

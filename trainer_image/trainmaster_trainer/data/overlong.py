@@ -46,6 +46,13 @@ class LengthLimit:
                 "Raise it, or set data.overlong to truncate or drop."
             )
 
+    def count_whole(self, row: Row, texts: list[list[int]], tally: Tally) -> bool:
+        """For texts of which every token bears on the loss. Returns whether one is too long."""
+        longest = max(map(len, texts))
+        self.refuse_if_asked(row, longest)
+        tally.count_length(longest, sum(map(len, texts)), sum(len(each[self.length :]) for each in texts))
+        return longest > self.length
+
     def cut(self, row: Row, group: list[Tokenized], tally: Tally) -> tuple[list[Tokenized], bool] | None:
         """What fits and has something to learn, and whether that is less than all. None for a row that is dropped."""
         longest = max((len(each.tokens) for each in group), default=0)

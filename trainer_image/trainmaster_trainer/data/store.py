@@ -50,10 +50,11 @@ def write_store(folder: Path, groups: Iterable[Sequence[Tokenized]]) -> None:
             columns["ends"].append(len(columns["tokens"]))
             columns["labels"].append(_NO_LABEL if each.label is None else each.label)
         columns["groups"].append(len(columns["labels"]))
-    if (tokens := np.array(columns["tokens"], np.int64)).min(initial=0) < 0:
+    tokens = np.array(columns.pop("tokens"), np.int64)
+    if tokens.min(initial=0) < 0:
         runs = [(start, end, tokens[start]) for start, end in runs_of(tokens)]
         (folder / _IMAGE_RUNS).write_bytes(np.array(runs, np.int64).tobytes())
-        columns["tokens"] = tokens.clip(0).tolist()
+    (folder / "tokens").write_bytes(tokens.clip(0).astype(FILES["tokens"]).tobytes())
     for name, values in columns.items():
         (folder / name).write_bytes(np.array(values, FILES[name]).tobytes())
     if answers:

@@ -32,6 +32,7 @@ class ImageInputs:
         self._module, self.library, self.family = module, model.images, family
         self._cache_size = amount(spec.training.image_cache), spec.resources.ranks_per_node
         self._cache: FeatureCache | None = None
+        self._blocks = find_blocks(module)
         self._decoders = ThreadPoolExecutor(_DECODERS, "images")
         self._pixels = functools.lru_cache(2 * _DECODERS)(
             lambda key: self.library.processor.pixels(self.library.open(key))
@@ -105,7 +106,7 @@ class ImageInputs:
         if images.positions is not None:
             inputs["position_ids"] = F.pad(images.positions, (0, tokens.shape[1] - images.positions.shape[2]))[..., own]
         with contextlib.ExitStack() as hooks:
-            for block, rows in zip(find_blocks(self._module), later, strict=False):
+            for block, rows in zip(self._blocks, later, strict=False):
                 added = placed(rows, torch.zeros_like(embeddings))
                 hooks.enter_context(block.register_forward_hook(lambda _, __, output, added=added: output + added))
             yield inputs

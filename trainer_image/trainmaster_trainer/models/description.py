@@ -140,13 +140,11 @@ class ModelDescription:
 
     def shown(self, tokens: Any) -> str:
         """As text, with one image token for each stretch of an image's."""
+        if not self.images:
+            return self.tokenizer.decode(tokens)
         runs = itertools.groupby(np.asarray(tokens).tolist(), lambda token: min(token, 0))
         own = [each for key, run in runs for each in ([self.config.image_token_id] if key else run)]
-        return (
-            self.tokenizer.decode(own, clean_up_tokenization_spaces=False)
-            if self.images
-            else self.tokenizer.decode(tokens)
-        )
+        return self.tokenizer.decode(own, clean_up_tokenization_spaces=False)
 
     def require_tokenizer(self) -> Any:
         if self.tokenizer is None:

@@ -87,15 +87,16 @@ class Pooling:
     @classmethod
     def read(cls, files: ModelFiles) -> "Pooling | None":
         try:
-            return cls._read(files) if (files.fetch_description() / "modules.json").exists() else None
+            folder = files.fetch_description()
+            return cls._read(files, folder) if (folder / "modules.json").exists() else None
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             problem = f"its files for sentence-transformers are damaged ({str(error)[:200]}). Copy it again."
             raise Failure(Reason.UNSUPPORTED_MODEL, f"{files.field}: {problem}") from error
 
     @classmethod
-    def _read(cls, files: ModelFiles) -> "Pooling":
+    def _read(cls, files: ModelFiles, folder: Path) -> "Pooling":
         def content(name: str) -> Any:
-            return json.loads(file.read_bytes()) if (file := files.fetch_description() / name).exists() else {}
+            return json.loads(file.read_bytes()) if (file := folder / name).exists() else {}
 
         def refusal(problem: str) -> Failure:
             return Failure(Reason.UNSUPPORTED_MODEL, f"{files.field}: {problem}. Use another model.")

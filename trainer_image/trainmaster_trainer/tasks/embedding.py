@@ -117,13 +117,11 @@ class EmbeddingRows(Task):
         return source.rows([("anchor", "positive")])
 
     def _fitting(self, row: Row, texts: list[str], whole: list[list[int]], tally: Tally) -> list[list[int]] | None:
-        most, longest = self._limit.length, max(map(len, whole))
-        self._limit.refuse_if_asked(row, longest)
-        tally.count_length(longest, sum(map(len, whole)), sum(len(each[most:]) for each in whole))
-        if not all(whole) or (longest > most and self._limit.policy == "drop"):
+        most, is_too_long = self._limit.length, self._limit.count_whole(row, whole, tally)
+        if not all(whole) or (is_too_long and self._limit.policy == "drop"):
             tally.drop(row, TOO_LONG if all(whole) else "a text has no token")
             return None
-        tally.kept, tally.truncated = tally.kept + 1, tally.truncated + (longest > most)
+        tally.kept, tally.truncated = tally.kept + 1, tally.truncated + is_too_long
         return [
             tokens if len(tokens) <= most else self._texts.tokens([text], not place, most)[0]
             for place, (text, tokens) in enumerate(zip(texts, whole, strict=True))

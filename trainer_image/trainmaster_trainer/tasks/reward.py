@@ -51,10 +51,8 @@ class RewardPairs(Task):
         return source.rows(SHAPES)
 
     def _fitting(self, row: Row, sides: list[list[int]], tally: Tally) -> list[list[int]] | None:
-        most, longest = self._limit.length, max(map(len, sides))
-        self._limit.refuse_if_asked(row, longest)
-        tally.count_length(longest, sum(map(len, sides)), sum(len(each[most:]) for each in sides))
-        if longest > most and self._limit.policy == "drop":
+        most, is_too_long = self._limit.length, self._limit.count_whole(row, sides, tally)
+        if is_too_long and self._limit.policy == "drop":
             tally.drop(row, TOO_LONG)
             return None
         closing = int(self._model.is_encoder)  # its separator stays
@@ -62,12 +60,10 @@ class RewardPairs(Task):
         if cut[0] == cut[1]:
             tally.drop(
                 row,
-                "both sides are the same as far as they fit"
-                if longest > most
-                else "both sides of the pair are the same",
+                "both sides are the same as far as they fit" if is_too_long else "both sides of the pair are the same",
             )
             return None
-        tally.kept, tally.truncated = tally.kept + 1, tally.truncated + (longest > most)
+        tally.kept, tally.truncated = tally.kept + 1, tally.truncated + is_too_long
         return cut
 
     def prepare(self, entry: DataSource, source: Source, folder: Path) -> Tally:

@@ -5,6 +5,7 @@ They assume things about a model that hold for most, and a model for which they 
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,20 @@ def with_small_windows(model: Any, length: int) -> Iterator[None]:
             owner.sliding_window = size
 
 
+def _read(outputs: Outputs) -> torch.Tensor:
+    return outputs.pooled() if outputs.root.pools else outputs.logits()
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return 1e-3 if dtype == torch.float32 else 0.1
+
+
+def _differ(world: World, one: torch.Tensor, another: torch.Tensor, tolerance: float) -> bool:
+    """On any rank."""
+    close = one.shape == another.shape and bool((one - another).norm() <= tolerance * another.norm())
+    return world.any(not close)[0]
+
+
 @torch.no_grad()
 def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int, want_packing: bool) -> str | None:
     """Leaves the model set up for what works. Returns why packing does not, if it was wanted."""
@@ -45,22 +60,17 @@ def choose_fast_paths(root: Root, world: World, dtype: torch.dtype, length: int,
     vocabulary, padding = config.vocab_size, getattr(config, "pad_token_id", None)
     first, other, last = np.random.default_rng(0).integers(vocabulary, size=(3, min(length, 6)))
     last[last == padding] = first[0]  # RoBERTa gives that token no position
-    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
 
     def logits(*before: np.ndarray, tokens: np.ndarray = last) -> torch.Tensor:
         root.use_packed_attention(bool(before))
         subject = Example(tokens, tokens, label=0, label_place=0 if root.family.is_encoder else len(tokens) - 1)
         examples = [*(Example(each, np.full_like(each, IGNORED)) for each in before), subject]
-        return root(collate([(each,) for each in examples], bool(before)).to(world.device), read)
-
-    def differ(one: torch.Tensor, another: torch.Tensor, tolerance: float) -> bool:
-        close = one.shape == another.shape and bool((one - another).norm() <= tolerance * another.norm())
-        return world.any(not close)[0]
+        return root(collate([(each,) for each in examples], bool(before)).to(world.device), _read)
 
     def refusal(problem: str) -> Failure:
         return Failure(Reason.UNSUPPORTED_MODEL, f"spec.model.source: a {config.model_type} model {problem}")
 
-    rounding = 1e-3 if dtype == torch.float32 else 0.1
+    differ, rounding = partial(_differ, world), _rounding(dtype)
     has_linear_head, root.use_own_head = root.use_own_head, root.pools
     try:
         reference = logits()
@@ -93,10 +103,8 @@ def obstacle_in_a_forest(root: Root, world: World, dtype: torch.dtype, length: i
     first, second = np.random.default_rng(1).integers(vocabulary, size=(2, size))
     second[: size // 2] = first[: size // 2]
     groups = [(Example(tokens, tokens, label=0, label_place=size - 1),) for tokens in (first, second)]
-    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
-    alone, shared = (root(batch.to(world.device), read) for batch in (collate(groups, True), collate_forest(groups)))
-    is_close = bool((shared - alone).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * alone.norm())
-    return "a branch of a tree would get other logits" if world.any(not is_close)[0] else None
+    alone, shared = (root(batch.to(world.device), _read) for batch in (collate(groups, True), collate_forest(groups)))
+    return "a branch of a tree would get other logits" if _differ(world, shared, alone, _rounding(dtype)) else None
 
 
 @torch.no_grad()
@@ -108,9 +116,7 @@ def obstacle_to_splitting(
         return "it does more to its logits than our head does"
     tokens = np.random.default_rng(2).integers(root.model.config.get_text_config().vocab_size, size=min(length, 9))
     batch = collate([(Example(tokens, tokens, label=0, label_place=len(tokens) - 1),)], True).to(world.device)
-    read = Outputs.pooled if root.pools else lambda outputs: outputs.logits()
-    whole, root.context = root(batch, read), context
-    is_close = bool((root(batch, read) - whole).norm() <= (1e-3 if dtype == torch.float32 else 0.1) * whole.norm())
-    if world.any(not is_close)[0]:
+    whole, root.context = root(batch, _read), context
+    if _differ(world, root(batch, _read), whole, _rounding(dtype)):
         root.context = None
     return None if root.context else "it mixes tokens outside its attention"
