@@ -1,0 +1,5 @@
+"""`trainmaster import`."""
+
+import typer
+
+app = typer.Typer()

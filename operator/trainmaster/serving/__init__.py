@@ -1,0 +1,1 @@
+"""Renders what serves a job's result."""
