@@ -180,18 +180,6 @@ def write_variables(file):
     _intercept("training.trainer:Trainer.train_step", 1, None, write)
 
 
-def forbid_reading(ending):
-    import s3fs
-
-    original = s3fs.S3FileSystem._call_s3
-
-    def call(self, method, *arguments, **options):
-        assert not (method == "get_object" and options["Key"].endswith(ending))
-        return original(self, method, *arguments, **options)
-
-    s3fs.S3FileSystem._call_s3 = call
-
-
 def time_reference_scores(file):
     """Writes the seconds of each micro-batch of a frozen model that scores rows. Loading it is not counted."""
     import torch

@@ -10,7 +10,7 @@ INVALID = {
     "no output": ({"output": None}, "spec.output"),
     "output on the hub": ({"output": {"location": "hf://org/name"}}, "spec.output.location"),
     "climbing out of a claim": ({"output": {"location": "pvc://models/../x"}}, "spec.output.location"),
-    "unknown scheme": ({"model": {"source": "gs://bucket/x"}}, "spec.model.source"),
+    "unknown scheme": ({"model": {"source": "ftp://host/x"}}, "spec.model.source"),
     "claim with capitals": ({"data": {"train": [{"source": "pvc://Data/x"}]}}, "spec.data.train[0].source"),
     "no model": ({"model": {"source": None}}, "spec.model.source"),
     "mock beside train": ({"task": "pretrain", "data": {"mock": True}}, "spec.data.train"),

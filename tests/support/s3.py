@@ -1,15 +1,13 @@
 """A real S3 server on loopback: SeaweedFS, from conda-forge. A proxy gives it the quirks of other stores."""
 
 import contextlib
-import http.client
+import functools
 import json
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -19,20 +17,21 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+from tests.support.proxy import answering, forward, refused
 from tests.support.waiting import wait_for
 
 _PREFIX = Path(tempfile.gettempdir(), "trainmaster-seaweedfs")
 KEY, SECRET = "dummy-key", "dummy-secret"
 
 
-def _program():
-    if not (_PREFIX / "bin/weed").exists():
+def from_conda_forge(package, prefix, program):
+    if not (prefix / "bin" / program).exists():
         if not shutil.which("micromamba"):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(
-                "SeaweedFS is installed with micromamba, which is missing"
+                f"{package} is installed with micromamba, which is missing"
             )
-        subprocess.run(["micromamba", "create", "-qy", "-p", _PREFIX, "-c", "conda-forge", "seaweedfs"], check=True)
-    return _PREFIX / "bin/weed"
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package], check=True)
+    return prefix / "bin" / program
 
 
 @contextlib.contextmanager
@@ -49,7 +48,8 @@ def s3_server(folder):
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     options = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "s3.json"}
     options |= {"s3.port.iceberg": 0, "volume.max": 100, "master.volumeSizeLimitMB": 512, "master.telemetry": "false"}
-    command = [_program(), "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+    program = from_conda_forge("seaweedfs", _PREFIX, "weed")
+    command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     variables = {
         "AWS_ENDPOINT_URL": endpoint,
@@ -109,43 +109,22 @@ class Google:
         return None
 
 
+def forward_signed(endpoint, method, path, headers, body):
+    """The signature covers the address, so a proxy signs again."""
+    own = {name: value for name, value in headers.items() if name not in ("host", "authorization", "expect")}
+    request = AWSRequest(method, endpoint + path, own, body)
+    S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+    return forward(endpoint, method, path, dict(request.headers), body)
+
+
 @contextlib.contextmanager
 def behaving_like(store, variables):
     """Gives the variables with which a trainer reaches the server through `store`."""
-    endpoint = variables["AWS_ENDPOINT_URL"]
+    send = functools.partial(forward_signed, variables["AWS_ENDPOINT_URL"])
 
-    def forward(method, path, headers, body):
-        own = {name: value for name, value in headers.items() if name not in ("host", "authorization", "expect")}
-        request = AWSRequest(method, endpoint + path, own, body)
-        S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
-        with contextlib.closing(http.client.HTTPConnection(urlsplit(endpoint).netloc)) as connection:
-            connection.request(method, path, body, dict(request.headers))
-            answer = connection.getresponse()
-            return answer.status, dict(answer.headers), answer.read()
+    def answer(method, path, headers, body):
+        refusal = store.refusal(method, path, headers, body, lambda: send("HEAD", path, {}, b"")[0] == 200)
+        return refused(*refusal) if refusal else send(method, path, headers, body)
 
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def answer(self):
-            headers = {name.lower(): value for name, value in self.headers.items()}
-            request = self.command, self.path, headers, self.rfile.read(int(headers.get("content-length", 0)))
-            if refusal := store.refusal(*request, lambda: forward("HEAD", self.path, {}, b"")[0] == 200):
-                status, headers, body = refusal[0], {}, f"<Error><Code>{refusal[1]}</Code></Error>".encode()
-            else:
-                status, headers, body = forward(*request)
-            self.send_response_only(status)
-            headers.pop("Transfer-Encoding", None)
-            for name, value in ({"Content-Length": len(body)} | headers).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield variables | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}
-        finally:
-            server.shutdown()
+    with answering(answer) as address:
+        yield variables | {"AWS_ENDPOINT_URL": address}

@@ -76,6 +76,11 @@ class Result:
         return sorted(folder.name for folder in (self.folder / "checkpoints").iterdir())
 
 
+def downloaded(store, prefix, folder):
+    store.files.get(f"test/{prefix}/", f"{folder}/", recursive=True)
+    return Result(folder, "", "", None)
+
+
 _FINISHED = {}
 
 
@@ -100,7 +105,7 @@ class Trainer:
         self._runs += 1
         # Many tests compare with the same plain run. One that reads only the shared data folder is made once.
         key = json.dumps([ranks, base, changes], sort_keys=True)
-        reusable = not (folder or hook or environment or re.search(r'"(/|s3:|pvc://models)', key))
+        reusable = not (folder or hook or environment or re.search(r'"(/|s3:|gs:|az:|pvc://models)', key))
         if reusable and expect == "Completed" and key in _FINISHED:
             return _FINISHED[key]
         folder = folder or f"run-{self._runs}"

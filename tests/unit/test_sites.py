@@ -24,7 +24,8 @@ from trainmaster.reconcile.attempts import new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.namespace import Bounds, Namespace
-from trainmaster.rendering.pod import TrainerImage
+from trainmaster.rendering.pod import TrainerImage, pod_template
+from trainmaster.rendering.preparation_pod import preparation_template
 
 PRODUCT, GKE, KARPENTER = (
     "nvidia.com/gpu.product",
@@ -199,6 +200,8 @@ TO_S3 = {"lora": None, "model": {"source": "hf://meta-llama/Llama-3.1-8B"}, "out
         ({}, {}, (133, None)),  # 70.6 billion parameters of two bytes are 131.4 GiB, and 1 GiB is for the rest
         (TAUGHT, {}, (148, None)),  # the teacher has 15 GiB
         (TO_S3, {}, (106, None)),  # 15 GiB of weights, and a checkpoint of 90
+        (TO_S3 | {"output": {"location": "gs://b/out"}}, {}, (106, None)),
+        (TO_S3 | {"output": {"location": "az://b/out"}}, {}, (106, None)),
         ({}, {"namespace": {"bounds": {"ephemeral-storage": Bounds(default_limit=2**30)}}}, (133, 199.5)),
         ({"resources": {"extra": {"ephemeral-storage": "9Gi"}}}, {}, (9, 9)),
         ({}, {"namespace": {"model_cache": "hub"}}, (None, None)),
@@ -275,3 +278,14 @@ def test_limit_ranges_quotas_and_claims_are_read():
     requests = [{"deviceClassName": "gpu.nvidia.com", "count": 2}, {"exactly": {"deviceClassName": "dra.net"}}]
     requests.append({"firstAvailable": [{"deviceClassName": "mig.nvidia.com"}]})
     assert gpus_of_claim({"spec": {"devices": {"requests": requests}}}) == 3
+
+
+def test_a_workload_identity_reaches_the_pod_that_prepares_and_those_that_train():
+    template = {"metadata": {"labels": {"azure.workload.identity/use": "true"}}, "spec": {"serviceAccountName": "a"}}
+    parent, cluster = job(**LLAMA, podTemplate=template), Cluster()
+    status = Status(plan=admit_job(parent, cluster, Status()).plan)
+    status.attempts = [new_attempt(parent, status, cluster, datetime.min)]
+    training = pod_template(parent, status, TrainerImage(), cluster.namespace)
+    for each in (training, preparation_template(training, parent.spec, None, cluster.namespace, is_queued=False)):
+        assert each["metadata"]["labels"]["azure.workload.identity/use"] == "true"
+        assert each["spec"]["serviceAccountName"] == "a"

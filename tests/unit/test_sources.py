@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.jobs import job
+from tests.support.jobs import job, merged
 from tests.unit.simulation import SHARED, Simulation
 from trainmaster.api.reasons import Failure
 from trainmaster.api.report import Commits, SweepStatus
@@ -111,6 +111,33 @@ def test_credentials_and_volumes_follow_but_no_secret_reaches_status():
         after(other(output={"location": "/mnt/sft"}, podTemplate={"spec": pod})).decide().job.spec.pod_template.spec
     )
     assert followed == json.loads(json.dumps(pod).replace('"v"', '"from-v"'))
+
+
+def test_azures_account_and_identity_follow():
+    env = [
+        {"name": "AZURE_STORAGE_ACCOUNT_NAME", "value": "a"},
+        {"name": "AZURE_STORAGE_SAS_TOKEN", "value": "hunter2"},
+    ]
+    identity = {"metadata": {"labels": {"azure.workload.identity/use": "true"}}, "spec": {"serviceAccountName": "a"}}
+    template = merged(identity, {"metadata": {"labels": {"team": "red"}}})
+    sim = after(other(output={"location": "az://models/sft"}, env=env, podTemplate=template))
+    spec = sim.decide().job.spec.stated()
+    assert (spec["model"]["source"], spec["env"], spec["podTemplate"]) == ("az://models/sft/model", env[:1], identity)
+    assert "hunter2" not in json.dumps(sim.status.to_json())
+    assert "podTemplate" not in after(other(env=env, podTemplate=template)).decide().job.spec.stated()
+
+
+@pytest.mark.parametrize("value", ["/keys/key.json", '{"private_key": "hunter2"}'])
+def test_googles_key_follows_as_a_mounted_file_only(value):
+    env = [{"name": "GOOGLE_APPLICATION_CREDENTIALS", "value": value}]
+    pod = {"containers": [{"name": "pytorch", "volumeMounts": [{"name": "v", "mountPath": "/keys"}]}]}
+    pod |= {"volumes": [{"name": "v", "secret": {"secretName": "key"}}], "serviceAccountName": "a"}
+    sim = after(other(output={"location": "gs://models/sft"}, env=env, podTemplate={"spec": pod}))
+    spec = sim.decide().job.spec.stated()
+    whole = (env, json.loads(json.dumps(pod).replace('"v"', '"from-v"')))
+    expected = whole if value.startswith("/") else (None, {"serviceAccountName": "a"})
+    assert (spec.get("env"), spec["podTemplate"]["spec"]) == expected
+    assert "hunter2" not in json.dumps(sim.status.to_json())
 
 
 def test_a_files_jobs_are_put_in_order():

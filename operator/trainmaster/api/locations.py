@@ -1,4 +1,4 @@
-"""Where models, data and output live: `hf://org/name`, `pvc://claim/path`, `s3://bucket/path` or a plain path."""
+"""Where models, data and output live: on the hub, on a claim, in a bucket or at a plain path."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+BUCKET_SCHEMES = ("s3", "gs", "az")  # Azure calls its buckets containers
+BUCKET_FORMS = "s3://bucket/path, gs://bucket/path, az://container/path"
+
 _HUB = r"hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$"
 _CLAIM = r"pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)"
-_BUCKET = r"s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)"
+_BUCKET_NAME = rf"({'|'.join(BUCKET_SCHEMES)})://[A-Za-z0-9][A-Za-z0-9_.-]*"
+_BUCKET = rf"{_BUCKET_NAME}(/|$)"
 _JOB = r"job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$"
 _PLAIN = r"[^:]*$|[^:]*:[^/]|/"
 _PARENT = r"(^|/)[.][.](/|$)"
@@ -29,6 +33,10 @@ class Location:
             return cls(scheme, rest.rstrip("/"), "")
         root, _, path = rest.partition("/")
         return cls(scheme, root, path.strip("/"))
+
+    @property
+    def is_in_bucket(self) -> bool:
+        return self.scheme in BUCKET_SCHEMES
 
 
 def _location_checks(forms: str, *patterns: str) -> tuple[object, object]:
@@ -52,23 +60,21 @@ def _location_checks(forms: str, *patterns: str) -> tuple[object, object]:
 
 
 _INPUT_SCHEMA, _INPUT_CHECK = _location_checks(
-    "hf://org/name, pvc://claim/path, s3://bucket/path or a path", _HUB, _CLAIM, _BUCKET, _PLAIN
+    f"hf://org/name, pvc://claim/path, {BUCKET_FORMS} or a path", _HUB, _CLAIM, _BUCKET, _PLAIN
 )
 _MODEL_SCHEMA, _MODEL_CHECK = _location_checks(
-    "hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path", _HUB, _CLAIM, _BUCKET, _JOB, _PLAIN
+    f"hf://org/name, pvc://claim/path, {BUCKET_FORMS}, job://name or a path", _HUB, _CLAIM, _BUCKET, _JOB, _PLAIN
 )
 _RESULT_SCHEMA, _RESULT_CHECK = _location_checks(
-    "pvc://claim/path, s3://bucket/path, job://name or a path", _CLAIM, _BUCKET, _JOB, _PLAIN
+    f"pvc://claim/path, {BUCKET_FORMS}, job://name or a path", _CLAIM, _BUCKET, _JOB, _PLAIN
 )
-_OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(
-    "pvc://claim/path, s3://bucket/path or a path", _CLAIM, _BUCKET, _PLAIN
-)
+_OUTPUT_SCHEMA, _OUTPUT_CHECK = _location_checks(f"pvc://claim/path, {BUCKET_FORMS} or a path", _CLAIM, _BUCKET, _PLAIN)
 _HUB_SCHEMA, _HUB_CHECK = _location_checks(
     "hf://org/name", r"hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*/?$"
 )
 _FUNCTION_SCHEMA, _FUNCTION_CHECK = _location_checks(
     "a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name",
-    "(pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$",
+    f"(pvc://[a-z0-9][a-z0-9.-]*/|{_BUCKET_NAME}/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$",
 )
 FunctionLocation = Annotated[str, _FUNCTION_SCHEMA, _FUNCTION_CHECK]
 HubLocation = Annotated[str, _HUB_SCHEMA, _HUB_CHECK]

@@ -9,14 +9,25 @@ from trainmaster.api.spec import Spec
 from trainmaster.rendering.names import CONTAINER
 from trainmaster.rendering.volumes import volume_holding
 
-_PREFIXES = {"s3": "AWS_", "hf": "HF_"}
+_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "hf": "HF_"}
 # Other values that are written out in `env` may be secrets, and what follows is kept in status.
-_NO_SECRETS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "HF_ENDPOINT")
+_NO_SECRETS = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "HF_ENDPOINT"),
+    *("GOOGLE_CLOUD_PROJECT", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_CLIENT_ID", "AZURE_TENANT_ID"),
+)
+_KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
+_AZURE_IDENTITY = "azure.workload.identity/use"  # without this label, Azure's webhook leaves a pod alone
 _MISSHAPEN = (LookupError, TypeError, AttributeError, StopIteration)  # admission names such a podTemplate
 
 
 def _trainer(pod: Json) -> Json:
     return next((each for each in pod.get("containers", ()) if each["name"] == CONTAINER), {})
+
+
+def _key_files(variables: list[Json]) -> list[Location]:
+    """Where Google's key is mounted. A value that is no path may be the key itself."""
+    paths = (each.get("value") or "" for each in variables if each["name"] == _KEY_FILE)
+    return [Location("", "", path) for path in paths if path.startswith("/")]
 
 
 def access_of(spec: Spec) -> Json:
@@ -26,13 +37,17 @@ def access_of(spec: Spec) -> Json:
         "env": [
             each.stated()
             for each in spec.env
-            if each.name in _NO_SECRETS or (each.value_from and each.name.startswith(of_storage))
+            if each.name in _NO_SECRETS
+            or (each.value_from and each.name.startswith(of_storage))
+            or _key_files([each.stated()])
         ],
         "serviceAccountName": pod.get("serviceAccountName"),
+        "labels": {key: value for key, value in spec.pod_template.metadata.labels.items() if key == _AZURE_IDENTITY},
     }
     with contextlib.suppress(*_MISSHAPEN):
         mounts = _trainer(pod).get("volumeMounts", [])
-        used = {volume_holding(each, mounts) for each in (Location.parse(spec.output.location), *spec.inputs())}
+        places = (Location.parse(spec.output.location), *spec.inputs(), *_key_files(found["env"]))
+        used = {volume_holding(each, mounts) for each in places}
         found["volumeMounts"] = [each for each in mounts if each["name"] in used]
         found["volumes"] = [each for each in pod.get("volumes", ()) if each["name"] in used]
     return {key: value for key, value in found.items() if value}
@@ -40,7 +55,7 @@ def access_of(spec: Spec) -> Json:
 
 def take_over_access(stated: Json, source: Json, inputs: Collection[Location]) -> None:
     """Only what the `inputs` that came from the source need. The job's own settings win."""
-    schemes = {each.scheme for each in inputs}
+    schemes, variables = {each.scheme for each in inputs}, []
     if prefixes := tuple(prefix for scheme, prefix in _PREFIXES.items() if scheme in schemes):
         own = {each["name"] for each in stated.get("env", ())}
         variables = [
@@ -50,9 +65,13 @@ def take_over_access(stated: Json, source: Json, inputs: Collection[Location]) -
         for key, more in (("env", variables), ("envFrom", groups)):
             stated |= {key: [*more, *stated.get(key, ())]} if more else {}
     with contextlib.suppress(*_MISSHAPEN):
-        if "s3" in schemes and "serviceAccountName" in source:  # which may stand for a role in the cloud
+        # A service account may stand for a role in the cloud.
+        if any(each.is_in_bucket for each in inputs) and "serviceAccountName" in source:
             _pod(stated).setdefault("serviceAccountName", source["serviceAccountName"])
-        for location in sorted(inputs, key=str):
+        if "az" in schemes and "labels" in source:
+            metadata = stated.setdefault("podTemplate", {}).setdefault("metadata", {})
+            metadata["labels"] = source["labels"] | metadata.get("labels", {})
+        for location in sorted([*inputs, *_key_files(variables)], key=str):
             _take_over_volume(stated, source, location)
 
 

@@ -1,7 +1,7 @@
 """Refuses what cannot work before a pod exists."""
 
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.locations import Location
+from trainmaster.api.locations import BUCKET_FORMS, Location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import ASSIGNMENT_VARIABLE
 from trainmaster.api.spec import Spec
@@ -79,7 +79,7 @@ def _check_pod(job: TrainingJob, status: Status, cluster: Cluster) -> None:
         raise Failure(
             Reason.OUTPUT_NOT_DURABLE,
             f"spec.output.location: {output.path} would vanish with the pod. "
-            "Use pvc://claim/path or s3://bucket/path, or mount a lasting volume there in podTemplate.",
+            f"Use pvc://claim/path, {BUCKET_FORMS}, or mount a lasting volume there in podTemplate.",
         )
     modes = cluster.claims.get(output.root) if output.scheme == "pvc" else None
     if modes and spec.resources.nodes > 1 and "ReadWriteMany" not in modes:

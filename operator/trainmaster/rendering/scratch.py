@@ -2,7 +2,7 @@
 
 from trainmaster.api.base import Json
 from trainmaster.api.inputs import Model
-from trainmaster.api.locations import Location
+from trainmaster.api.locations import BUCKET_SCHEMES, Location
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount
@@ -17,7 +17,8 @@ _HUB_CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")  # 
 
 def node_disk_bytes(spec: Spec, plan: Plan, pod: Json, has_model_cache: bool) -> float:
     """0 if nothing large is known to go there."""
-    lands_on_disk = {"hf": _is_node_disk(pod, *_HUB_CACHE_VARIABLES), "s3": _is_node_disk(pod, "TMPDIR")}
+    lands_on_disk = dict.fromkeys(BUCKET_SCHEMES, _is_node_disk(pod, "TMPDIR"))
+    lands_on_disk["hf"] = _is_node_disk(pod, *_HUB_CACHE_VARIABLES)
     downloads = [(scheme, size) for scheme, size in _weights(spec, plan) if scheme in lands_on_disk]
     total: float
     if plan.download_bytes is not None and all(lands_on_disk[scheme] for scheme, _ in downloads):
@@ -26,7 +27,7 @@ def node_disk_bytes(spec: Spec, plan: Plan, pod: Json, has_model_cache: bool) ->
         total = sum(
             size for scheme, size in downloads if lands_on_disk[scheme] and not (scheme == "hf" and has_model_cache)
         )
-    if Location.parse(spec.output.location).scheme == "s3" and lands_on_disk["s3"]:
+    if Location.parse(spec.output.location).is_in_bucket and _is_node_disk(pod, "TMPDIR"):
         # A save is staged before its upload, and the export is read back to be scored and published.
         export = _STORED_BYTES * (plan.parameters or 0) * spec.writes_whole_model
         total += max(amount(plan.checkpoint_size or 0) / (spec.resources.min_nodes or spec.resources.nodes), export)

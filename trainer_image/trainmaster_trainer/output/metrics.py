@@ -95,7 +95,7 @@ class MetricsLog:
         self.open()
         self._output.check_lock()
         os.fsync(self._file.fileno())
-        if not self._stored.is_local:  # S3 cannot append
+        if not self._stored.is_local:  # nothing can be appended to a file in a bucket
             self._stored.write(self._local.read_bytes())
         self._board.flush()
         self._boards.publish(still_open=True)

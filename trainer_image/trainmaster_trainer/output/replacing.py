@@ -1,8 +1,8 @@
 """Replaces model/ or adapter/ so that it loads at every moment, and keeps what the user has put or changed there.
 
-The new files are written and committed in a folder beside it, and then moved in one by one, since S3 cannot rename a
-folder. New shards have names of their own, so the switch is the move of one file: the index, or the only weights.
-A later launch finishes what a kill has cut short.
+The new files are written and committed in a folder beside it, and then moved in one by one, since a bucket cannot
+rename a folder. New shards have names of their own, so the switch is the move of one file: the index, or the only
+weights. A later launch finishes what a kill has cut short.
 """
 
 import contextlib

@@ -73,6 +73,12 @@ class WriterLock:
         except OSError as error:
             if name_failure(error).reason in (Reason.STORAGE_FULL, Reason.STORAGE_UNREACHABLE):
                 raise
+            if not root.is_local:
+                raise Failure(
+                    Reason.OUTPUT_NOT_WRITABLE,
+                    f"spec.output.location: cannot write to {root.location} ({error.strerror or error}). "
+                    "Give the job credentials that may list, read, write and delete there.",
+                ) from error
             raise Failure(
                 Reason.OUTPUT_NOT_WRITABLE,
                 f"spec.output.location: user {os.getuid()} cannot write to {root.location} "

@@ -49,7 +49,7 @@ def rewind_to(run: Run, saved: Saved | None, exported: int) -> int:
         record.compile_failure = launch.compile_failure
     run.world.on_leader(recorder.write)
     recorder.rewind(step, saved.run if saved else None)
-    # The log on S3 lags behind the steps, so what the supervisor or the operator saw counts too.
+    # The log in a bucket lags behind the steps, so what the supervisor or the operator saw counts too.
     is_same_job = run.earlier and run.earlier.job == launch.job
     lost = max(0, max(logged, run.options.last_step) - step) if is_same_job else 0
     reporter.report.lost_steps = launch.lost_steps = launch.lost_steps + lost

@@ -105,7 +105,8 @@ def _by_cause(error: BaseException) -> Named | None:
         response = getattr(each, "response", None)
         if isinstance(response, dict) and (status := response.get("ResponseMetadata", {}).get("HTTPStatusCode")):
             return _by_status(status, _STORAGE_AWAY)
-        if status := getattr(response, "status_code", None):
+        is_azures = type(each).__module__.startswith("azure.")  # storage/ has given these an errno
+        if not is_azures and (status := getattr(response, "status_code", None)):
             return _by_status(status, _HUB_AWAY)
     kinds = (f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(error).__mro__)
     if named := next((_BY_TYPE[kind] for kind in kinds if kind in _BY_TYPE), None):

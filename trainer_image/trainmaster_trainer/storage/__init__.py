@@ -1,1 +1,1 @@
-"""Folders, S3 and the hub, and the layout of an output folder."""
+"""Folders, buckets and the hub, and the layout of an output folder."""

@@ -42,7 +42,7 @@ class StoragePath:
 
     @property
     def is_local(self) -> bool:
-        return self.url == self.path
+        return True
 
     @property
     def parent(self) -> "StoragePath":
@@ -180,9 +180,12 @@ class StoragePath:
         for name in names:
             (self / name).remove()
         folders = {folder for name in names for folder in Path(name).parents} | {Path()}
-        for folder in sorted(folders, reverse=True) if self.is_local else ():
-            if (path := Path(self.path, folder)).is_dir() and not os.listdir(path):
-                path.rmdir()
+        for folder in sorted(folders, reverse=True):
+            (self / str(folder) if folder.parts else self)._remove_if_empty()
+
+    def _remove_if_empty(self) -> None:
+        if (path := Path(self.path)).is_dir() and not os.listdir(path):
+            path.rmdir()
 
     def move_to(self, target: "StoragePath") -> None:
         """A file, within its storage. The target is always either what it was or this file."""

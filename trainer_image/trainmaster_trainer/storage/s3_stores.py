@@ -5,9 +5,12 @@ import os
 from typing import Any
 
 import botocore.session
+import fsspec
 from botocore.config import Config
 from fsspec.asyn import AsyncFileSystem
 from s3fs import S3FileSystem  # type: ignore[import-untyped]
+
+from trainmaster_trainer.storage.uploads import WholeUploads
 
 _CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 
@@ -18,7 +21,7 @@ def _configured_endpoint() -> str:
     return botocore.session.get_session().create_client("s3", config=unsigned).meta.endpoint_url
 
 
-class AnyStore(S3FileSystem):
+class AnyStore(WholeUploads, S3FileSystem):
     def __init__(self, **options: Any) -> None:
         options.setdefault("fixed_upload_size", True)  # R2 refuses an upload whose parts differ in size
         if ".amazonaws.com" not in (options.get("endpoint_url") or _configured_endpoint()):
@@ -26,6 +29,10 @@ class AnyStore(S3FileSystem):
             unstated = {name: "when_required" for name in _CHECKSUM_SETTINGS if f"AWS_{name.upper()}" not in os.environ}
             options["config_kwargs"] = unstated | (options.get("config_kwargs") or {})
         super().__init__(**options)
+
+    async def _cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
+        """With the arguments of every other filesystem. The second of s3fs's is a version."""
+        return await super()._cat_file(path, start=start, end=end, **options)
 
     async def _cp_file(self, path1: str, path2: str, **options: Any) -> None:
         try:
@@ -39,3 +46,6 @@ class AnyStore(S3FileSystem):
 
     # One by one. A request to delete several always has a CRC checksum, and not every store knows it.
     _rm = AsyncFileSystem._rm
+
+
+fsspec.register_implementation("s3", AnyStore, clobber=True)
