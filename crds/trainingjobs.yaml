@@ -85,8 +85,8 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: A Hugging Face model with safetensors weights, on the hub or in a folder; a checkpoint's folder; or job://NAME, the result of that TrainingJob.
@@ -115,8 +115,8 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: "A tokenizer, or a folder with vocab.json and merges.txt. Default: the source's or preset's."
@@ -200,8 +200,8 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                      rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: An adapter to go on training, or the job or checkpoint that has it. Its rank, alpha and layers are kept.
@@ -241,8 +241,8 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be pvc://claim/path, s3://bucket/path, job://name or a path
-                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                     description: An earlier job, or its model folder. Its tasks are carried over unchanged.
@@ -347,8 +347,8 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                       revision:
@@ -361,8 +361,8 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                         description: A LoRA adapter to put on it.
@@ -386,8 +386,8 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                       revision:
@@ -400,8 +400,8 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                        - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                          rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                         - message: must not contain '..' as a folder; write the path out
                           rule: "!self.matches('(^|/)[.][.](/|$)')"
                         description: A LoRA adapter to put on it.
@@ -450,7 +450,7 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: must be a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name
-                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
+                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                           description: A Python function, as LOCATION/file.py:name. It is called as TRL calls it.
@@ -462,8 +462,8 @@ spec:
                               minLength: 1
                               type: string
                               x-kubernetes-validations:
-                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                               - message: must not contain '..' as a folder; write the path out
                                 rule: "!self.matches('(^|/)[.][.](/|$)')"
                             revision:
@@ -476,8 +476,8 @@ spec:
                               minLength: 1
                               type: string
                               x-kubernetes-validations:
-                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, job://name or a path
-                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
+                              - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path, job://name or a path
+                                rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|job://[a-z0-9]([a-z0-9.-]*[a-z0-9])?/?$|[^:]*$|[^:]*:[^/]|/)')
                               - message: must not contain '..' as a folder; write the path out
                                 rule: "!self.matches('(^|/)[.][.](/|$)')"
                               description: A LoRA adapter to put on it.
@@ -581,8 +581,8 @@ spec:
                           minLength: 1
                           type: string
                           x-kubernetes-validations:
-                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                         name:
@@ -641,8 +641,8 @@ spec:
                           minLength: 1
                           type: string
                           x-kubernetes-validations:
-                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                           description: "What the rows' image paths are relative to. Default: the folder of each data file."
@@ -720,8 +720,8 @@ spec:
                           minLength: 1
                           type: string
                           x-kubernetes-validations:
-                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                         name:
@@ -780,8 +780,8 @@ spec:
                           minLength: 1
                           type: string
                           x-kubernetes-validations:
-                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path or a path
-                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                          - message: must be hf://org/name, pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                            rule: self.matches('^(hf://[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?/?$|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                           description: "What the rows' image paths are relative to. Default: the folder of each data file."
@@ -1289,7 +1289,7 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: must be a file on a claim, in a bucket or at a path, and a function in it, as in pvc://claim/rewards.py:name
-                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|s3://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
+                            rule: self.matches('^((pvc://[a-z0-9][a-z0-9.-]*/|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*/)?[^:]+[.]py:[A-Za-z_][A-Za-z0-9_]*$)')
                           - message: must not contain '..' as a folder; write the path out
                             rule: "!self.matches('(^|/)[.][.](/|$)')"
                         maxItems: 8
@@ -1401,8 +1401,8 @@ spec:
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - message: must be pvc://claim/path, s3://bucket/path or a path
-                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
+                    - message: must be pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path or a path
+                      rule: self.matches('^(pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/|$)|(s3|gs|az)://[A-Za-z0-9][A-Za-z0-9_.-]*(/|$)|[^:]*$|[^:]*:[^/]|/)')
                     - message: must not contain '..' as a folder; write the path out
                       rule: "!self.matches('(^|/)[.][.](/|$)')"
                   export:
@@ -1502,11 +1502,12 @@ spec:
               runPolicy:
                 properties:
                   launcher:
-                    description: 'The kind of child. auto is an Indexed Job in a queue, and otherwise a PyTorchJob where the cluster can run one. Default: auto.'
+                    description: 'The kind of child. In a queue, auto is the first of job, jobset and pytorchjob that Kueue manages. Elsewhere it is a PyTorchJob where the cluster can run one, or else an Indexed Job. Default: auto.'
                     enum:
                     - auto
                     - pytorchjob
                     - job
+                    - jobset
                     type: string
                   prepare:
                     description: "Check the job and tokenize its data in a pod without GPUs first. auto does so for a GPU job, as far as no volume would be taken away from the GPUs' nodes. Default: auto."
@@ -1950,10 +1951,29 @@ spec:
                   saveFitsGracePeriod:
                     type: boolean
                     description: Whether that is less than runPolicy.gracePeriod.
+                  steps:
+                    minimum: 0
+                    type: integer
+                    description: Of the whole run. For one in epochs, known once the rows are read.
+                  examples:
+                    minimum: 0
+                    type: integer
+                    description: That those steps draw.
+                  epochExamples:
+                    minimum: 0
+                    type: integer
+                    description: In one pass over the rows that are trained on.
+                  tokens:
+                    minimum: 0
+                    type: integer
+                    description: 'In those steps, once the rows are read. Unknown for task: grpo.'
+                  tokensExact:
+                    type: boolean
+                    description: Whether they were counted, and not scaled up from a part.
                   estimatedTime:
                     maxLength: 64
                     type: string
-                    description: Rough time of training.maxSteps full-length steps.
+                    description: Rough time of those steps. Until the rows are read, every example is taken to be full.
                   gpuHours:
                     type: number
                     description: That time on all the GPUs.
@@ -2316,13 +2336,14 @@ spec:
                       description: Counts from 1.
                       type: integer
                     name:
-                      description: Name of its PyTorchJob or Job.
+                      description: Name of its child.
                       type: string
                     launcher:
                       description: The kind of its child.
                       enum:
                       - pytorchjob
                       - job
+                      - jobset
                       type: string
                     nodes:
                       description: Number of pods.
@@ -2458,13 +2479,14 @@ spec:
                     description: Counts from 1.
                     type: integer
                   name:
-                    description: Name of its PyTorchJob or Job.
+                    description: Name of its child.
                     type: string
                   launcher:
                     description: The kind of its child.
                     enum:
                     - pytorchjob
                     - job
+                    - jobset
                     type: string
                   nodes:
                     description: Number of pods.
@@ -2817,10 +2839,29 @@ spec:
                       saveFitsGracePeriod:
                         type: boolean
                         description: Whether that is less than runPolicy.gracePeriod.
+                      steps:
+                        minimum: 0
+                        type: integer
+                        description: Of the whole run. For one in epochs, known once the rows are read.
+                      examples:
+                        minimum: 0
+                        type: integer
+                        description: That those steps draw.
+                      epochExamples:
+                        minimum: 0
+                        type: integer
+                        description: In one pass over the rows that are trained on.
+                      tokens:
+                        minimum: 0
+                        type: integer
+                        description: 'In those steps, once the rows are read. Unknown for task: grpo.'
+                      tokensExact:
+                        type: boolean
+                        description: Whether they were counted, and not scaled up from a part.
                       estimatedTime:
                         maxLength: 64
                         type: string
-                        description: Rough time of training.maxSteps full-length steps.
+                        description: Rough time of those steps. Until the rows are read, every example is taken to be full.
                       gpuHours:
                         type: number
                         description: That time on all the GPUs.
@@ -2863,6 +2904,22 @@ spec:
                 description: Those by starting, loading, compiling, training, evaluating, saving and redone.
                 additionalProperties:
                   type: integer
+              cost:
+                properties:
+                  currency:
+                    description: Of the admin's prices.
+                    type: string
+                  gpuHour:
+                    description: The price of one of the job's GPUs for an hour.
+                    type: number
+                  estimated:
+                    type: number
+                    description: plan.gpuHours at that price.
+                required:
+                - currency
+                - gpuHour
+                type: object
+                description: What the run will cost, if the admin has priced its GPUs.
               restarts:
                 description: Times that its pods were replaced, and restarts within them.
                 type: integer

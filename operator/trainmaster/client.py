@@ -16,7 +16,8 @@ from trainmaster.api.manifest import load_job, load_jobs, validate_job
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.kube import ApiError
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, attempt_word, node_rank
+from trainmaster.rendering.launchers import node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, attempt_word
 
 __all__ = ["ApiError", "Client", "InvalidManifest", "JobFailed", "build_job", "load_job", "load_jobs"]
 _POLL_SECONDS = 1.0

@@ -33,7 +33,6 @@ class Resource:
 
 
 TRAINING_JOBS = Resource(API_VERSION, PLURAL, KIND)
-PYTORCH_JOBS = Resource("kubeflow.org/v1", "pytorchjobs", "PyTorchJob")
 JOBS = Resource("batch/v1", "jobs", "Job")
 PODS = Resource("v1", "pods", "Pod")
 SERVICES = Resource("v1", "services", "Service")

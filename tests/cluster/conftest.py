@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.cluster.harness import OPERATOR_NAMESPACE, Cluster, Unavailable
+from tests.support.marks import LAUNCHERS, sampled
 
 
 @pytest.fixture(scope="package")
@@ -47,6 +48,6 @@ def reinstalled(cluster):
     cluster.helm_install()
 
 
-@pytest.fixture(params=["job", "pytorchjob"])
+@pytest.fixture(params=sampled(LAUNCHERS, "job", "pytorchjob"))
 def launcher(request):
     return request.param

@@ -10,10 +10,11 @@ import torch
 
 from tests.cluster.jobs import endless_job, reasons, step_of, tiny_job
 from tests.support.jobs import read_rows, with_faults
+from tests.support.marks import also_as_a_jobset
 from tests.support.training import Result
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, also_as_a_jobset]
 # As in the runs that pods are compared with: the number of threads changes the rounding.
 ONE_THREAD = {"name": "OMP_NUM_THREADS", "value": "1"}
 
@@ -27,10 +28,12 @@ def finish_soon(team, outputs, **changes):
     return status, result
 
 
-def test_a_killed_pod_is_replaced_and_loses_only_the_steps_since_its_checkpoint(cluster, team, train, outputs):
+def test_a_killed_pod_is_replaced_and_loses_only_the_steps_since_its_checkpoint(
+    cluster, team, train, outputs, launcher
+):
     hang = with_faults({"1.0": [["sleep_at", "training.trainer:Trainer.train_step", 6, 600]]})
     settings = {"training": {"maxSteps": 8}, "checkpoints": {"everySteps": 3, "background": False}}
-    team.apply(tiny_job(**settings, runPolicy={"restartsInPlace": 0}, env=[*hang, ONE_THREAD]))
+    team.apply(tiny_job(**settings, runPolicy={"restartsInPlace": 0, "launcher": launcher}, env=[*hang, ONE_THREAD]))
     team.reach_step("demo", 5)
     cluster.rank(0, 1).parent().kill()  # the container's main process, so nothing is saved or reported
     status = team.finish("demo")
@@ -42,9 +45,10 @@ def test_a_killed_pod_is_replaced_and_loses_only_the_steps_since_its_checkpoint(
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1200)
-def test_a_job_that_meets_every_fault_ends_with_an_unbroken_runs_weights(cluster, team, train, outputs):
+def test_a_job_that_meets_every_fault_ends_with_an_unbroken_runs_weights(cluster, team, train, outputs, launcher):
     model = {"source": "pvc://data/gpt2", "config": {"resid_pdrop": 0.1}}
-    team.apply(endless_job(model=model, resources={"nodes": 2}, runPolicy={"stallTimeout": "30s", "backoffLimit": 1}))
+    policy = {"stallTimeout": "30s", "backoffLimit": 1, "launcher": launcher}
+    team.apply(endless_job(model=model, resources={"nodes": 2}, runPolicy=policy))
     status = team.reach_step("demo", 7)
 
     def recovered():
@@ -97,8 +101,8 @@ def test_a_job_that_meets_every_fault_ends_with_an_unbroken_runs_weights(cluster
 
 
 @pytest.mark.acceptance
-def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_curve(team, train, outputs):
-    team.apply(endless_job(resources={"nodes": 2}, step_seconds=0.6))
+def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_curve(team, train, outputs, launcher):
+    team.apply(endless_job(resources={"nodes": 2}, step_seconds=0.6, runPolicy={"launcher": launcher}))
     team.reach_step("demo", 1)
     team.apply(endless_job("rival"))
     refused = team.finish("rival", "Failed")
@@ -109,7 +113,7 @@ def test_a_rival_is_refused_and_the_job_then_shrinks_to_one_node_on_the_same_cur
 
 
 @pytest.mark.acceptance
-def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team, train, outputs):
+def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team, train, outputs, launcher):
     """At the end the finished job is deleted and made again."""
     (kubelet,) = cluster.processes("kubelet", "node1.kubeconfig")
     on_node = ["nsenter", "-t", kubelet.pid, "-m"]
@@ -118,6 +122,7 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
     fill_disk = ["fill_disk_at", "engines.fsdp2.engine:Fsdp2Engine.save", 3, "/volumes/models/hog"]
     job = tiny_job(
         checkpoints={"everySteps": 1},
+        runPolicy={"launcher": launcher},
         podTemplate={"spec": {"nodeSelector": {"kubernetes.io/hostname": "node1"}}},
         env=[*with_faults({"1.0": [fill_disk]}), ONE_THREAD],
     )
@@ -141,16 +146,17 @@ def test_a_full_disk_and_a_corrupt_checkpoint_lose_no_earlier_one(cluster, team,
     assert written == [
         (disk / "demo" / name).stat().st_mtime_ns for name in ("metrics.jsonl", "model/model.safetensors")
     ]
-    assert "tracked-by-gitops" not in json.dumps(team.items("jobs,services,pods"))
+    assert "tracked-by-gitops" not in json.dumps(team.items("jobs,jobsets,services,pods"))
 
 
 @pytest.mark.acceptance
-def test_a_stop_while_loading_is_clean_and_a_45_second_save_completes(team):
+def test_a_stop_while_loading_is_clean_and_a_45_second_save_completes(team, launcher):
     faults = {
         "1.0": [["sleep_at", "engines.fsdp2.model:materialize", 1, 600]],
         "2.0": [["sleep_at", "output.saving:Saver.finish_writing", 1, 45]],
     }
-    team.apply(endless_job(faults=faults, resources={"nodes": 2}, checkpoints={"everySteps": None}))
+    settings = {"resources": {"nodes": 2}, "checkpoints": {"everySteps": None}, "runPolicy": {"launcher": launcher}}
+    team.apply(endless_job(faults=faults, **settings))
     team.wait("demo", lambda status: status["reason"] == "LoadingModel")
     team.evict(1)
     team.reach_step("demo", 3)

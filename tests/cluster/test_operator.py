@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.cluster.jobs import SLEEP, reasons, reporting, say, scripted_job
+from tests.support.marks import LAUNCHERS, also_as_a_jobset, every_launcher
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -13,6 +14,7 @@ LISTEN = "httpd -p 9464 -h /tmp;"
 ON_ATTEMPT_1 = """case "$TRAINMASTER_ASSIGNMENT" in *'"attempt": 1,'*) %s;; *) %s;; esac"""
 
 
+@every_launcher(*LAUNCHERS)
 def test_when_one_pod_dies_all_are_replaced(lax_team, launcher):
     script = LISTEN + ON_ATTEMPT_1 % (f'[ "$PET_NODE_RANK" = 0 ] || {{ sleep 2; kill -9 $$; exit 9; }}; {SLEEP}', SLEEP)
     lax_team.apply(scripted_job(script, resources={"nodes": 2}, runPolicy={"launcher": launcher}))
@@ -38,6 +40,7 @@ def test_a_broken_collective_is_retried(team):
     assert reasons(team.finish("demo")) == ["CollectiveFailed", "Completed"]
 
 
+@every_launcher(*LAUNCHERS)
 def test_awkward_names_all_run(lax_team, launcher):
     names = ["7b-sft", "llama-3.1-sft", "a" * 62 + "x", "a" * 62 + "y"]
     reach_master = "until nc -w 1 $MASTER_ADDR 9464 -e true; do sleep 1; done"
@@ -81,8 +84,9 @@ def test_what_cannot_work_takes_no_pod(team, outputs):
     assert not team.items("pods")
 
 
-def test_an_operator_restart_neither_adds_nor_loses_an_attempt(cluster, team):
-    team.apply(scripted_job(f"sleep 2; {say('Crashed')}", runPolicy={"backoffLimit": 2}))
+@also_as_a_jobset
+def test_an_operator_restart_neither_adds_nor_loses_an_attempt(cluster, team, launcher):
+    team.apply(scripted_job(f"sleep 2; {say('Crashed')}", runPolicy={"backoffLimit": 2, "launcher": launcher}))
     team.wait("demo", lambda status: len(reasons(status)) == 2)
     cluster.restart_operator()
     assert reasons(team.finish("demo", "Failed")) == ["Crashed"] * 3

@@ -1,4 +1,4 @@
-"""Jobs under Kueue, through both launchers."""
+"""Jobs under Kueue, through every launcher."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
 from tests.cluster.jobs import SLEEP, endless_job, labelled, manifest_of, reasons, say, scripted_job, step_of, tiny_job
 from tests.support.jobs import read_rows, with_faults
-from tests.support.marks import one_launcher, sampled
+from tests.support.marks import every_launcher, sampled
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -69,7 +69,7 @@ def test_a_job_is_admitted_on_its_own_card_only_and_all_its_pods_on_one(cluster,
     assert {pod["spec"]["nodeSelector"][PRODUCT] for pod in team.items("pods")} == {H100}
 
 
-@pytest.mark.parametrize("integration", sampled(["off", "on"], "off"))
+@pytest.mark.parametrize("integration", sampled(["off", "on", "jobset"], "off"))
 def test_a_gpu_job_is_prepared_off_the_gpus_and_no_training_pod_runs_unadmitted(cluster, team, queue, integration):
     def set_gpu_quota(gpus):
         queue(h100=(H100, gpus), a100=(A100, 0), cpu=(None, 0))
@@ -81,9 +81,9 @@ def test_a_gpu_job_is_prepared_off_the_gpus_and_no_training_pod_runs_unadmitted(
         resources=on_a_gpu,
         training={"maxSteps": 2, "precision": "fp32", "compile": False},
         env=with_faults({"*": [["cpu_for_a_gpu"]]}),
-        runPolicy={"launcher": "pytorchjob" if integration == "on" else "auto"},
+        runPolicy={"launcher": {"off": "auto", "on": "pytorchjob", "jobset": "jobset"}[integration]},
     )
-    with cluster.kueue_without_pytorchjobs() if integration == "off" else contextlib.nullcontext():
+    with cluster.kueue_without("pytorchjob") if integration == "off" else contextlib.nullcontext():
         team.apply(labelled(job, queue_name="research"))
         team.apply(queued(SUCCEED, "pytorchjob", "other", on_a_gpu))
         (pod, *_) = wait_for(lambda: [pod for pod in team.items("pods") if pod["spec"].get("nodeName")])
@@ -121,7 +121,7 @@ def test_a_queue_of_gpu_flavors_alone_starts_no_node_to_prepare_and_is_asked_onl
     assert [each.get("ephemeral-storage") for each in requests] == ["4Gi", None]
 
 
-@one_launcher("job")
+@every_launcher("job")
 def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_losses(
     team, queue, train, outputs, launcher
 ):
@@ -150,7 +150,7 @@ def test_a_preempted_job_saves_keeps_its_place_and_ends_with_an_unbroken_runs_lo
     assert losses == pytest.approx(unbroken.losses, abs=1e-4)
 
 
-@one_launcher("pytorchjob")
+@every_launcher("pytorchjob")
 @pytest.mark.acceptance
 def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team, queue, launcher):
     queue()
@@ -167,7 +167,7 @@ def test_a_job_whose_pods_are_pending_is_preempted_and_timed_out_at_no_cost(team
     assert (reasons(status), status["failures"], workload_of(team)["metadata"]["uid"]) == ([None], 0, place)
 
 
-@one_launcher("pytorchjob")
+@every_launcher("pytorchjob")
 @pytest.mark.acceptance
 def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(cluster, team, queue, outputs, launcher):
     def set_active(value):
@@ -186,7 +186,7 @@ def test_a_job_that_an_admin_stops_stays_stopped_and_its_clocks_stand_still(clus
     assert reasons(team.finish("demo")) == ["Completed"]
 
 
-@one_launcher("job")
+@every_launcher("job")
 def test_status_says_why_a_job_waits_and_a_corrected_label_takes_effect(team, queue, launcher):
     queue()
     team.apply(queued(SLEEP, launcher, "huge", {"cpu": 2}))

@@ -6,6 +6,7 @@ from tests.cluster.jobs import endless_job, labelled, reasons, step_of
 from tests.cluster.test_faults import finish_soon
 from tests.cluster.test_queues import queue  # noqa: F401 (a fixture)
 from tests.support.jobs import merged
+from tests.support.marks import also_as_a_jobset
 from tests.support.training import Result
 from tests.support.waiting import wait_for
 
@@ -19,8 +20,9 @@ ONE_POD_ON_A_NODE = {
 }
 
 
-def elastic(**resources):
-    job = endless_job(resources={"nodes": 2, "minNodes": 1} | resources, runPolicy={"partialStartTimeout": "5s"})
+def elastic(launcher="auto", **resources):
+    policy = {"partialStartTimeout": "5s", "launcher": launcher}
+    job = endless_job(resources={"nodes": 2, "minNodes": 1} | resources, runPolicy=policy)
     return merged(job, {"spec": {"podTemplate": ONE_POD_ON_A_NODE}})
 
 
@@ -52,10 +54,11 @@ def test_a_job_that_loses_a_node_for_good_finishes_without_it(cluster, team, tra
     wait_for(lambda: not cluster.get("node", "node2")["spec"].get("taints"))
 
 
-def test_a_job_starts_without_a_node_and_grows_when_that_comes(cluster, team, train, outputs):
+@also_as_a_jobset
+def test_a_job_starts_without_a_node_and_grows_when_that_comes(cluster, team, train, outputs, launcher):
     try:
         cluster.kubectl("cordon", "node2")
-        team.apply(elastic())
+        team.apply(elastic(launcher))
         status = team.wait("demo", lambda now: now["attempts"] and now["attempts"][-1].get("spares"), 300)
     finally:
         cluster.kubectl("uncordon", "node2")

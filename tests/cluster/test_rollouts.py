@@ -5,6 +5,7 @@ import pytest
 from tests.cluster.harness import HOST_IMAGE
 from tests.cluster.jobs import endless_job, reasons, step_of
 from tests.support.jobs import merged, read_rows
+from tests.support.marks import also_as_a_jobset
 from tests.support.paths import path_with_vllm
 from tests.support.training import grpo
 from tests.support.waiting import wait_for
@@ -13,10 +14,17 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.mark.acceptance
-def test_the_server_its_container_and_the_pod_are_each_killed_and_every_step_is_trained_once(cluster, team, outputs):
+@also_as_a_jobset
+def test_the_server_its_container_and_the_pod_are_each_killed_and_every_step_is_trained_once(
+    cluster, team, outputs, launcher
+):
     server = {"name": "vllm", "env": [{"name": "PATH", "value": path_with_vllm()}]}
     job = endless_job(**grpo(rollouts={"engine": "vllm", "image": HOST_IMAGE}), checkpoints={"everySteps": 1})
-    team.apply(merged(job, {"spec": {"podTemplate": {"spec": {"initContainers": [server]}}}}))
+    team.apply(
+        merged(
+            job, {"spec": {"podTemplate": {"spec": {"initContainers": [server]}}, "runPolicy": {"launcher": launcher}}}
+        )
+    )
     step = step_of(team.reach_step("demo", 2))
     for words in (("vllm", "serve"), ("keeper.py",)):
         (process,) = wait_for(lambda words=words: cluster.processes(*words))

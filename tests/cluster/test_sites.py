@@ -9,7 +9,7 @@ from tests.cluster.harness import OPERATOR_NAMESPACE
 from tests.cluster.harness.stand_ins import schemaless_crd
 from tests.cluster.jobs import SLEEP, manifest_of, reasons, say, scripted_job, tiny_job
 from tests.support.jobs import merged
-from tests.support.marks import one_launcher
+from tests.support.marks import every_launcher
 from tests.support.waiting import wait_for
 from trainmaster import kube as api
 
@@ -54,7 +54,7 @@ def test_a_model_of_unknown_size_meets_a_limit_range_and_a_quota_on_limits(team,
     }
 
 
-@one_launcher("job")
+@every_launcher("job")
 def test_half_a_job_lets_go_and_starts_whole_once_there_is_room(team, launcher):
     set_quota(team, {"pods": "1"})
     policy = {"launcher": launcher, "backoffLimit": 0, "partialStartTimeout": "4s"}
@@ -67,7 +67,7 @@ def test_half_a_job_lets_go_and_starts_whole_once_there_is_room(team, launcher):
     assert (status["failures"], status["restarts"]) == (0, 0)
 
 
-@one_launcher("job")
+@every_launcher("job")
 def test_a_dead_webhook_shows_in_status_and_the_job_starts_when_it_is_gone(cluster, team, launcher):
     hook = {
         "name": "dead.example.com",
@@ -119,7 +119,7 @@ def test_mig_slices_and_dra_claims_make_gpu_jobs_and_a_network_claim_does_not(te
     assert [team.status(name)["plan"]["gpus"] for name in ("cards", "fabric", "slice")] == [2, 4, 1]
 
 
-@one_launcher("job")
+@every_launcher("job")
 def test_a_job_trains_as_the_user_that_its_namespace_assigns_and_warns_of_too_little_locked_memory(
     cluster, team, launcher
 ):

@@ -7,7 +7,7 @@ from tests.cluster.harness.stand_ins import UPSTREAM_CRD
 from tests.cluster.jobs import reasons, tiny_job
 from tests.support import reference, scratch
 from tests.support.jobs import prompt_learning, read_rows, with_faults
-from tests.support.marks import one_launcher
+from tests.support.marks import LAUNCHERS, every_launcher
 from tests.support.paths import TRAINMASTER, require_external
 from tests.support.waiting import wait_for
 
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.cluster
 LONG = {"maxSteps": 20}
 
 
-@one_launcher("pytorchjob")
-def test_two_nodes_train_through_either_launcher(cluster, team, train, outputs, launcher):
+@every_launcher("pytorchjob")
+def test_two_nodes_train_through_each_launcher(cluster, team, train, outputs, launcher):
     held_out = {"validation": [{"source": "pvc://data/validation.jsonl"}]}
     policy = {"launcher": launcher, "restartsInPlace": 0}  # spare ranks would import torch on the cores that train
     slow = with_faults({"*": [["sleep_at", "training.trainer:Trainer.train_step", None, 0.2]]})
@@ -60,7 +60,7 @@ def test_the_upstream_crd_accepts_what_render_prints(cluster):
     if not UPSTREAM_CRD.exists():
         pytest.skip(f"{UPSTREAM_CRD} is absent")
     for example in ("llama3-sft", "smollm2-squad"):
-        for launcher in ("pytorchjob", "job"):
+        for launcher in LAUNCHERS:
             rendered = cluster.run(TRAINMASTER, "render", f"examples/{example}.yaml", "--launcher", launcher).stdout
             assert "created" in cluster.kubectl(
                 "create", "--dry-run=server", "--validate=strict", "-f", "-", stdin=rendered

@@ -13,5 +13,11 @@ def sampled(values, *always):
     return [value if value in always else in_acceptance(value) for value in values]
 
 
-def one_launcher(always):
-    return pytest.mark.parametrize("launcher", sampled(["job", "pytorchjob"], always))
+LAUNCHERS = ["job", "pytorchjob", "jobset"]
+
+
+def every_launcher(*always):
+    return pytest.mark.parametrize("launcher", sampled(LAUNCHERS, *always))
+
+
+also_as_a_jobset = pytest.mark.parametrize("launcher", sampled(["auto", "jobset"], "auto"))

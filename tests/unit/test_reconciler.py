@@ -190,9 +190,9 @@ def test_admission(changes, claims, state):
     assert (sim.state, bool(sim.children)) == (state, state[0] == "Starting")
 
 
-@pytest.mark.parametrize(("served", "launcher"), [(True, "pytorchjob"), (False, "job")])
+@pytest.mark.parametrize(("served", "launcher"), [("pytorchjob", "pytorchjob"), ("job", "job"), ("jobset", "job")])
 def test_auto_picks_a_pytorchjob_where_it_is_served(served, launcher):
-    sim = Simulation(Cluster(served, CLAIMS)).settle()
+    sim = Simulation(Cluster(frozenset({"job", served}), CLAIMS)).settle()
     assert sim.children[0].launcher == launcher
 
 

@@ -17,14 +17,15 @@ from trainmaster.reconcile.admission import admit_job
 from trainmaster.reconcile.attempts import new_attempt
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
-from trainmaster.rendering.names import attempt_labels, child_name, node_rank
+from trainmaster.rendering.launchers import node_rank
+from trainmaster.rendering.names import attempt_labels, child_name
 from trainmaster.rendering.pod import TrainerImage, pod_template
 
 H100 = {"resources": {"gpu": {"type": "h100-sxm", "perNode": 8}}}
 
 
 def first_attempt(job, launcher="job"):
-    cluster = Cluster(serves_pytorchjob=launcher == "pytorchjob")
+    cluster = Cluster(frozenset({"job", launcher}))
     plan = admit_job(job, cluster, Status()).plan
     return job, Status(plan=plan, attempts=[new_attempt(job, Status(), cluster, datetime.min)]), TrainerImage("image")
 

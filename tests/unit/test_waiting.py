@@ -9,6 +9,7 @@ from trainmaster.controller.kubelet_errors import obstacle_in
 from trainmaster.controller.kueue_reader import workload_of
 from trainmaster.reconcile.model import Cluster, Obstacle, Workload
 from trainmaster.rendering.children import render_attempt
+from trainmaster.rendering.launchers import LAUNCHERS
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage
 
@@ -62,7 +63,7 @@ def test_a_label_for_which_the_child_was_refused_can_be_corrected():
 
 def in_a_queue(launcher="auto", site=None, **namespace):
     place = Namespace(ClusterDefaults.model_validate(site or {}), **namespace)
-    cluster = Cluster(serves_pytorchjob=True, claims={"data": SHARED, "models": SHARED}, namespace=place)
+    cluster = Cluster(frozenset(LAUNCHERS), claims={"data": SHARED, "models": SHARED}, namespace=place)
     sim = Simulation(cluster, runPolicy={"launcher": launcher})
     sim.job.metadata.labels = {} if place.default_queue else {QUEUE: "research"}
     return sim.settle()

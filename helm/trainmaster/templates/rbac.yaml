@@ -3,6 +3,7 @@
   - {apiGroups: [trainmaster.dev], resources: [trainingjobs/status], verbs: [update]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [list, watch, create, delete]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch, create, delete]}
   - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete]}
   # It patches an annotation, which tells a job's pods how many of them Kueue has admitted.
@@ -43,7 +44,7 @@ metadata:
   {{- include "trainmaster.metadata" . | nindent 2 }}
 
 {{- include "trainmaster.grant" (list . $name "") }}
-  # To notice when PyTorchJob is installed, and whether a namespace assigns UIDs.
+  # To notice when a kind of child is installed, and whether a namespace assigns UIDs.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloadpriorityclasses, clusterqueues, resourceflavors], verbs: [get]}

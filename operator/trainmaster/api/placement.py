@@ -27,7 +27,7 @@ GpuType = Literal[
     "rtx-pro-6000",
 ]
 Engine = Literal["fsdp2", "megatron"]
-Launcher = Literal["pytorchjob", "job"]
+Launcher = Literal["pytorchjob", "job", "jobset"]
 
 
 class Gpu(Section):
@@ -146,10 +146,10 @@ class Parallelism(Section):
 
 
 class RunPolicy(Section):
-    launcher: Literal["auto", "pytorchjob", "job"] = Field(
+    launcher: Literal["auto", Launcher] = Field(
         "auto",
-        description="The kind of child. auto is an Indexed Job in a queue, and otherwise a PyTorchJob where the "
-        "cluster can run one.",
+        description="The kind of child. In a queue, auto is the first of job, jobset and pytorchjob that Kueue "
+        "manages. Elsewhere it is a PyTorchJob where the cluster can run one, or else an Indexed Job.",
     )
     prepare: Literal["auto", "always", "never"] = Field(
         "auto",

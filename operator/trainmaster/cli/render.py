@@ -27,16 +27,13 @@ from trainmaster.reconcile.attempts import next_status, reading_the_pod_template
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.devices import stated_template
+from trainmaster.rendering.launchers import LAUNCHERS
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
 from trainmaster.rendering.volumes import claims_in
 
 app = typer.Typer()
-
-
-class LauncherName(StrEnum):
-    pytorchjob = "pytorchjob"
-    job = "job"
+LauncherName = StrEnum("LauncherName", list(LAUNCHERS))  # type: ignore[misc]
 
 
 @app.command()
@@ -44,7 +41,7 @@ def render(
     file: File,
     settings: Settings = None,
     launcher: Annotated[
-        LauncherName | None, typer.Option(help="Default: the job's own. auto is a PyTorchJob outside a queue.")
+        LauncherName | None, typer.Option(help="Default: the job's own, as on a cluster that has every kind.")
     ] = None,
     trainer_image: DefaultImage = DEFAULT_IMAGE,
     values: Values = None,
@@ -59,7 +56,7 @@ def render(
             # Without a cluster the claims' modes are not known, so they are taken to be open to every node.
             claims = job.spec.claims() + claims_in(stated_template(job.spec, namespace.site).get("spec", {}))
             namespace = replace(namespace, access_modes=dict.fromkeys(claims, ("ReadWriteMany",)))
-        offline = Cluster(serves_pytorchjob=True, namespace=namespace)
+        offline = Cluster(frozenset(LAUNCHERS), namespace=namespace)
         training = next_status(job, offline, Status(), admit_job(job, offline, Status()))
         with reading_the_pod_template():
             first = preparation.due(job, Status(), training, offline, datetime.now(UTC))

@@ -17,9 +17,11 @@ from trainmaster.reconcile.attempts import next_status
 from trainmaster.reconcile.model import Child, Cluster, Observed, Obstacle, Pod
 from trainmaster.rendering.children import render_attempt
 from trainmaster.rendering.gangs import GANGS, group_name
+from trainmaster.rendering.launchers import LAUNCHERS, launcher_of
 from trainmaster.rendering.names import NODES_ANNOTATION, UID_LABEL
 from trainmaster.rendering.pod import TrainerImage
 
+CHILD_RESOURCES = {name: api.resource_of(each.api_version, each.kind) for name, each in LAUNCHERS.items()}
 _SLOW_START = timedelta(seconds=3)
 _NO_CONTROLLER = timedelta(seconds=30)
 _PODS_ASKED_ABOUT = 4  # in one reconcile, since each costs a request. The others' turn comes as these start
@@ -27,6 +29,11 @@ _PODS_ASKED_ABOUT = 4  # in one reconcile, since each costs a request. The other
 
 def create(kube: api.Kube, body: Json, dry_run: bool = False) -> Json | Obstacle | None:
     """None if it was there already."""
+    if (launcher := launcher_of(body)) and (job := launcher.job_within(body)):
+        answer = create(kube, job, dry_run=True)
+        # Only the API server's own validation counts. A policy may hold for our Jobs, and not for the controller's.
+        if isinstance(answer, Obstacle) and f'"{job["metadata"]["name"]}" is invalid' in answer.message:
+            return answer
     try:
         return kube.create(api.resource_of(body["apiVersion"], body["kind"]), body, dry_run)
     except api.NETWORK_ERRORS as error:
@@ -47,11 +54,11 @@ def why_invalid(
 
 
 def delete(kube: api.Kube, namespace: str, child: Child) -> None:
-    if child.launcher == "job":
+    if LAUNCHERS[child.launcher].needs_service:
         kube.delete(api.SERVICES, namespace, child.name)
     for gang in (gang for kind, gang in GANGS.items() if kind == child.gang_scheduler):
         kube.delete(api.resource_of(gang.api_version, "PodGroup"), namespace, group_name(child.name))
-    kube.delete(api.JOBS if child.launcher == "job" else api.PYTORCH_JOBS, namespace, child.name, child.uid)
+    kube.delete(CHILD_RESOURCES[child.launcher], namespace, child.name, child.uid)
 
 
 def tell_size(kube: api.Kube, namespace: str, pods: Iterable[Pod], nodes: int) -> None:
@@ -67,7 +74,7 @@ def refresh(kube: api.Kube, body: Json, entry: Entry) -> list[str]:
     pods = {pod.uid: pod for pod in map(read_pod, kube.find(api.PODS, namespace, labelSelector=selector))}
     bodies = [
         child
-        for resource in (api.JOBS, api.PYTORCH_JOBS)
+        for resource in CHILD_RESOURCES.values()
         for child in kube.find(resource, namespace, labelSelector=selector)
     ]
     children = {child.uid: child for child in map(read_child, bodies)}
@@ -98,7 +105,8 @@ def observe(reader: ClusterReader, body: Json, status: Status, entry: Entry, now
     if len(pods) >= attempt.nodes:
         return observed
     refusal = reader.pod_refusal(namespace, child) if waited >= _SLOW_START else None
-    if not (refusal or pods) and waited >= _NO_CONTROLLER and child.launcher == "pytorchjob":
-        words = f"PyTorchJob {child.name} has no pods. Check that Kubeflow's training operator runs, and its log."
+    launcher = LAUNCHERS[child.launcher]
+    if not (refusal or pods) and waited >= _NO_CONTROLLER and launcher.controller:
+        words = f"{launcher.kind} {child.name} has no pods. Check that {launcher.controller} runs, and its log."
         refusal = Obstacle("NoPods", words)
     return replace(observed, refusal=refusal)

@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from trainmaster import kube as api
 from trainmaster.api.base import Json
+from trainmaster.api.placement import Launcher
 from trainmaster.api.site import Sites
 from trainmaster.api.spec import Spec
 from trainmaster.controller.kubelet_errors import obstacle_in
 from trainmaster.controller.kueue_reader import read_workload
 from trainmaster.controller.namespace_reader import read_namespace
+from trainmaster.controller.queue_probe import is_ignored, is_served
 from trainmaster.controller.recent import Recent
 from trainmaster.reconcile.model import Child, Cluster, Obstacle, Pod, Workload
 from trainmaster.reconcile.policy import Policy
+from trainmaster.rendering.launchers import LAUNCHERS
 
 
 class ClusterReader:
@@ -24,12 +27,24 @@ class ClusterReader:
 
     def cluster(self, namespace: str, specs: list[Spec], queue: str | None) -> Cluster:
         claims = {name: self._recent.get(api.CLAIMS, namespace, name) for spec in specs for name in spec.claims()}
-        may_use = any(spec.run_policy.launcher != "job" for spec in specs)
+        place = read_namespace(self._recent, namespace, self._sites.of(namespace), specs, queue)
         return Cluster(
-            serves_pytorchjob=may_use and self._recent(self._kube.serves, api.PYTORCH_JOBS),
+            launchers=frozenset(name for name in LAUNCHERS if is_served(self._recent, name)),
             claims={name: tuple(claim["spec"].get("accessModes", ())) for name, claim in claims.items() if claim},
             policy=self._policy,
-            namespace=read_namespace(self._recent, namespace, self._sites.of(namespace), specs, queue),
+            namespace=place,
+            unmanaged=self._unmanaged(namespace, specs, place.default_queue),
+        )
+
+    def _unmanaged(self, namespace: str, specs: list[Spec], default_queue: str | None) -> frozenset[Launcher]:
+        """A default queue takes in the Job of a child that Kueue ignores, and would resume it as often as the child's
+        controller suspends it."""
+        stated = {spec.run_policy.launcher for spec in specs}
+        return frozenset(
+            name
+            for name, launcher in LAUNCHERS.items()
+            if default_queue and name in stated and launcher.makes_a_job
+            if is_ignored(self._recent, namespace, default_queue, name)
         )
 
     def workload(self, namespace: str, child: Child) -> Workload | None:
@@ -39,9 +54,14 @@ class ClusterReader:
             return Workload(f"Its Workload cannot be read: {error.message[:500]}")
 
     def pod_refusal(self, namespace: str, child: Child) -> Obstacle | None:
-        """A quota's or Pod Security's refusal of a pod is told only in an event on the child."""
+        """A quota's or Pod Security's refusal of a pod is told only in an event on what was to make it."""
+        launcher = LAUNCHERS[child.launcher]
         with self._one_list_at_a_time:
-            message = self._recent(self._refusals, namespace, child.launcher).get(child.uid)
+            newest = [self._recent(self._newest_events, namespace, reason) for reason in launcher.refusal_reasons]
+        events = [
+            each[name] for each in newest for name in (child.name, launcher.pod_owner(child.name)) if name in each
+        ]
+        message = max(events, key=_created).get("message") if events else None
         return Obstacle("PodsRefused", without_values(message)) if message else None
 
     def with_kubelets_words(self, namespace: str, pod: Pod) -> Pod:
@@ -51,11 +71,14 @@ class ClusterReader:
     def _events_of(self, namespace: str, uid: str) -> list[Json]:
         return self._kube.find(api.EVENTS, namespace, fieldSelector=f"involvedObject.uid={uid}")
 
-    def _refusals(self, namespace: str, launcher: str) -> dict[str, str]:
-        selector = "reason=FailedCreate" if launcher == "job" else "reason=FailedCreatePod"
-        events = self._kube.find(api.EVENTS, namespace, fieldSelector=selector)
-        events.sort(key=lambda event: event["metadata"]["creationTimestamp"])
-        return {event["involvedObject"].get("uid"): event.get("message", "") for event in events}
+    def _newest_events(self, namespace: str, reason: str) -> dict[str, Json]:
+        """By the name of their object."""
+        events = self._kube.find(api.EVENTS, namespace, fieldSelector=f"reason={reason}")
+        return {event["involvedObject"].get("name"): event for event in sorted(events, key=_created)}
+
+
+def _created(event: Json) -> str:
+    return event["metadata"]["creationTimestamp"]
 
 
 def without_values(message: str) -> str:

@@ -5,14 +5,15 @@ from urllib.parse import quote
 from kubernetes.utils import parse_quantity
 
 from trainmaster.api.base import Json
+from trainmaster.controller.queue_probe import managed_launcher
 from trainmaster.controller.recent import Recent
 from trainmaster.reconcile.model import Child, Workload
 from trainmaster.rendering.flavors import speaks_of_gpus
+from trainmaster.rendering.launchers import BUILT_IN, LAUNCHERS
 from trainmaster.rendering.namespace import Queue
 
 _GROUP = "kueue.x-k8s.io"
 _LONGEST_WORDS = 1000
-_INTEGRATIONS = {"job": "batch/job", "pytorchjob": "kubeflow.org/pytorchjob"}
 
 
 def read_queue(recent: Recent, namespace: str, name: str) -> Queue:
@@ -28,7 +29,7 @@ def read_queue(recent: Recent, namespace: str, name: str) -> Queue:
 
 def queue_of(groups: list[Json], flavors: dict[str, Json]) -> Queue:
     """From a ClusterQueue's resourceGroups, and the spec of each flavor that they name."""
-    gpu_flavors, cpu_flavors = [], []
+    gpu_flavors, cpu_flavors, topology_flavors = [], [], []
     for offer in (offer for group in groups if "cpu" in group["coveredResources"] for offer in group["flavors"]):
         flavor = flavors[offer["name"]]
         labels = flavor.get("nodeLabels", {})
@@ -38,8 +39,10 @@ def queue_of(groups: list[Json], flavors: dict[str, Json]) -> Queue:
             gpu_flavors.append(labels)
         elif "cpu" in offered and not is_closed:
             cpu_flavors.append(labels)
+        if flavor.get("topologyName"):
+            topology_flavors.append(labels)
     resources = frozenset(name for group in groups for name in group["coveredResources"])
-    return Queue(resources, tuple(gpu_flavors), tuple(cpu_flavors))
+    return Queue(resources, tuple(gpu_flavors), tuple(cpu_flavors), tuple(topology_flavors))
 
 
 def read_workload(recent: Recent, namespace: str, child: Child) -> Workload | None:
@@ -53,11 +56,13 @@ def read_workload(recent: Recent, namespace: str, child: Child) -> Workload | No
         return Workload(
             f"WorkloadPriorityClass {name} doesn't exist. Create it, or fix the label {_GROUP}/priority-class."
         )
-    other_way = ", or set runPolicy.launcher to auto" if child.launcher == "pytorchjob" else ""
+    managed = managed_launcher(recent, namespace, child.queue) if child.queue else BUILT_IN.name
+    other_way = ", or set runPolicy.launcher to auto" if child.launcher != managed else ""
     return Workload(
         f"Kueue has made no Workload for {child.name} yet. If that lasts, have Kueue manage this namespace, with "
-        f"{_INTEGRATIONS[child.launcher]} in its integrations.frameworks{other_way}.",
+        f"{LAUNCHERS[child.launcher].kueue_framework} in its integrations.frameworks{other_way}.",
         exists=False,
+        launcher=managed,
     )
 
 

@@ -14,13 +14,14 @@ from aiohttp import web
 
 from trainmaster import kube
 from trainmaster.api.base import Json
+from trainmaster.controller.children import CHILD_RESOURCES
 from trainmaster.controller.lease import Lease
 from trainmaster.controller.metrics import ACTIVE, JobCollector
 from trainmaster.controller.service import WORKERS, Controller, Settings
 from trainmaster.controller.watch_health import WatchHealth
 from trainmaster.rendering.names import UID_LABEL
 
-_WATCHED = {kube.TRAINING_JOBS: "", kube.JOBS: UID_LABEL, kube.PYTORCH_JOBS: UID_LABEL, kube.PODS: UID_LABEL}
+_WATCHED = {kube.TRAINING_JOBS: "", **dict.fromkeys(CHILD_RESOURCES.values(), UID_LABEL), kube.PODS: UID_LABEL}
 
 
 def run_operator(settings: Settings) -> None:
@@ -87,8 +88,8 @@ async def _watch(settings: Settings, controller: Controller, watch_health: Watch
             options.watching.label_selectors[resource.api_version, resource.plural] = _WATCHED[resource]
 
     watch(kube.TRAINING_JOBS, controller.job_changed)
-    watch(kube.JOBS, controller.child_changed)
-    watch(kube.PYTORCH_JOBS, controller.child_changed)
+    for resource in CHILD_RESOURCES.values():
+        watch(resource, controller.child_changed)
     watch(kube.PODS, controller.pod_changed)
     await kopf.operator(
         registry=registry,

@@ -1,6 +1,7 @@
 """Reads what a namespace asks of a job's pods."""
 
 import contextlib
+from dataclasses import replace
 from urllib.parse import quote
 
 from kubernetes.utils import parse_quantity
@@ -10,6 +11,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.site import ClusterDefaults
 from trainmaster.api.spec import Spec
 from trainmaster.controller.kueue_reader import read_queue
+from trainmaster.controller.queue_probe import managed_launcher
 from trainmaster.controller.recent import Recent
 from trainmaster.rendering.devices import device_claims, stated_template
 from trainmaster.rendering.namespace import Bounds, Namespace, Queue
@@ -34,6 +36,7 @@ def read_namespace(
         default_queue = _DEFAULT_QUEUE if recent.get(local_queues, name, _DEFAULT_QUEUE) else None
         if chosen := queue_name or default_queue:
             queue = read_queue(recent, name, chosen)
+            queue = replace(queue, launcher=managed_launcher(recent, name, chosen)) if has_kueue else queue
     for spec in specs:
         with contextlib.suppress(LookupError, TypeError, AttributeError):  # admission names a misshapen podTemplate
             volumes += spec.claims()

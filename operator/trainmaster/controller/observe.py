@@ -7,7 +7,8 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.reconcile.model import Child, Exit, Obstacle, Pod
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, NODES_ANNOTATION, attempt_key, node_rank
+from trainmaster.rendering.launchers import launcher_of, node_rank
+from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, GANG_LABEL, NODES_ANNOTATION, attempt_key
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -27,23 +28,24 @@ def _attempt(body: Json) -> int:
 
 
 def read_child(body: Json) -> Child:
-    metadata, spec = body["metadata"], body["spec"]
-    end = _condition(body, "Failed", "FailureTarget", "Complete", "Succeeded") or {}
+    metadata, launcher = body["metadata"], launcher_of(body)
+    assert launcher
+    state = launcher.read(body)
     return Child(
         name=metadata["name"],
         uid=metadata["uid"],
         attempt=_attempt(body),
-        launcher="job" if body["kind"] == "Job" else "pytorchjob",
-        suspended=bool(spec.get("suspend") or spec.get("runPolicy", {}).get("suspend")),
+        launcher=launcher.name,
+        suspended=state.suspended,
         deleting="deletionTimestamp" in metadata,
-        finished_at=_time(end.get("lastTransitionTime")),
-        disrupted=end.get("reason") == "PodFailurePolicy",
-        note=end.get("message", ""),
+        finished_at=_time(state.end.get("lastTransitionTime")),
+        disrupted=state.disrupted,
+        note=state.end.get("message", ""),
         generation=metadata.get("generation", 1),
         queue=metadata["labels"].get(QUEUE_LABEL),
         priority_class=metadata["labels"].get("kueue.x-k8s.io/priority-class"),
         gang_scheduler=metadata["labels"].get(GANG_LABEL),
-        pods=spec.get("parallelism"),
+        pods=state.pods,
     )
 
 

@@ -13,6 +13,8 @@ from trainmaster.local.processes import LocalAttempt
 from trainmaster.reconcile.attempts import spec_on_devices
 from trainmaster.reconcile.model import Cluster, Decision, Observed, OtherJob
 from trainmaster.reconcile.reconciler import reconcile
+from trainmaster.rendering.launchers import LAUNCHERS
+from trainmaster.rendering.namespace import Namespace
 
 _TICK_SECONDS = 0.2
 
@@ -37,7 +39,8 @@ def run_locally(
     """
     job = job.model_copy(update={"metadata": job.metadata.model_copy(update={"uid": str(uuid.uuid4())})})
     job = _with_policy(job, prepare="always", suspend=False) if only_prepare else job
-    cluster = Cluster(serves_pytorchjob=True, claims=dict.fromkeys(volumes, ("ReadWriteMany",)), ephemeral_pods=False)
+    claims: dict[str, tuple[str, ...]] = dict.fromkeys(volumes, ("ReadWriteMany",))
+    cluster = Cluster(frozenset(LAUNCHERS), claims, ephemeral_pods=False, namespace=Namespace(has_kueue=False))
     status, attempt = Status(), None
     try:
         while True:

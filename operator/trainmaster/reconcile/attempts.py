@@ -14,6 +14,7 @@ from trainmaster.planning.verdict import Verdict
 from trainmaster.reconcile.model import Cluster
 from trainmaster.rendering.devices import find_devices
 from trainmaster.rendering.kueue import queue_digest
+from trainmaster.rendering.launchers import LAUNCHERS, WITHOUT_A_QUEUE
 from trainmaster.rendering.names import child_name
 from trainmaster.rendering.namespace import Namespace
 
@@ -31,10 +32,11 @@ def new_attempt(job: TrainingJob, status: Status, cluster: Cluster, now: datetim
     waiting_since = (
         last.admitted_at if last and last.reason == Reason.PARTIAL_START and status.phase != "Suspended" else None
     )
+    launcher = LAUNCHERS[_choose_launcher(job, cluster)]
     return Attempt(
         number=number,
-        name=child_name(job.metadata, number),
-        launcher=_choose_launcher(job, cluster),
+        name=child_name(job.metadata, number, launcher.longest_name),
+        launcher=launcher.name,
         nodes=resources.nodes,
         gpus=resources.gpus,
         spec_digest=job.spec.pod_digest(),
@@ -72,7 +74,10 @@ def is_queued(job: TrainingJob, cluster: Cluster) -> bool:
 
 
 def _choose_launcher(job: TrainingJob, cluster: Cluster) -> Launcher:
-    if job.spec.run_policy.launcher != "auto":
-        return job.spec.run_policy.launcher
-    # Kueue manages Jobs by default. From 0.19 on it manages PyTorchJobs only if it is told to.
-    return "pytorchjob" if cluster.serves_pytorchjob and not is_queued(job, cluster) else "job"
+    if (stated := job.spec.run_policy.launcher) != "auto":
+        if is_queued(job, cluster):
+            LAUNCHERS[stated].check_queued(job.spec)
+        return stated
+    if is_queued(job, cluster):
+        return cluster.namespace.queue.launcher
+    return next(name for name in WITHOUT_A_QUEUE if name in cluster.launchers)

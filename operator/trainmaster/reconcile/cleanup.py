@@ -30,7 +30,9 @@ def _is_kept(child: Child, status: Status, observed: Observed, expired: bool, no
     pods = observed.pods_of(last)
     if not status.finished or expired or not any(pod.exit for pod in pods):
         return False
-    if not child.finished_at and (child.suspended or any(pod.is_leaving for pod in pods)):
+    # A failed pod ends its child, but some kinds say so only once the other pods have gone.
+    is_failing = any(pod.exit and pod.exit.code and not pod.is_leaving for pod in pods)
+    if not child.finished_at and (child.suspended or (any(pod.is_leaving for pod in pods) and not is_failing)):
         return False
     settled = not any(pod.is_alive(now) for pod in pods) and (child.finished_at or len(pods) >= last.nodes)
     return bool(settled) or now < last.finished_at + SURVIVOR_WAIT

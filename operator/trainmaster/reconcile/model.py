@@ -10,6 +10,7 @@ from trainmaster.api.reasons import Reason
 from trainmaster.api.report import Outcome, Report
 from trainmaster.api.status import Attempt, Phase, Status
 from trainmaster.reconcile.policy import Policy
+from trainmaster.rendering.launchers import BUILT_IN
 from trainmaster.rendering.namespace import Namespace
 
 
@@ -93,18 +94,20 @@ class Workload:
     message: str
     active: bool = True
     exists: bool = True
+    launcher: Launcher = BUILT_IN.name  # if it does not exist: a kind of child that Kueue manages
 
 
 @dataclass(frozen=True)
 class Cluster:
     """What decides whether, and how, an attempt can start."""
 
-    serves_pytorchjob: bool = False
+    launchers: frozenset[Launcher] = frozenset({BUILT_IN.name})  # the kinds of child that it serves
     claims: dict[str, tuple[str, ...]] = field(default_factory=dict)  # access modes of those that exist
     ephemeral_pods: bool = True  # false for local processes, whose files stay
     policy: Policy = field(default_factory=Policy)
     namespace: Namespace = field(default_factory=Namespace)
     child_refusal: Obstacle | None = None  # what the API server says to a dry run of an edited job's child
+    unmanaged: frozenset[Launcher] = frozenset()  # kinds whose Jobs Kueue would take for workloads of their own
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from trainmaster.reconcile import (
     sources,
 )
 from trainmaster.reconcile.model import SUSPENDED, Observed, State
+from trainmaster.rendering.kueue import is_held
+from trainmaster.rendering.topology import slice_size, stated_topology
 
 _ATTEMPTS_KEPT = 10
 
@@ -88,6 +90,10 @@ def between_attempts(
         status.restarts += before is not None and before.reason != Reason.PARTIAL_START
         attempt = attempts.new_attempt(job, status, observed.cluster, now)
         nodes, attempt.node_counts = resizing.next_size(spec, status, plan or verdict.plan)
+        if is_held(attempt, namespace := observed.cluster.namespace):
+            size = slice_size(stated_topology(job, namespace.site))
+            attempt.node_counts = resizing.in_whole_slices(attempt.node_counts, size)
+            nodes = min((count for count in attempt.node_counts or () if count >= nodes), default=nodes)
         if nodes < attempt.nodes:
             plan = resizing.plan_for_fewer(plan or verdict.plan, nodes / attempt.nodes)
             resizing.resize(attempt, nodes)

@@ -14,6 +14,8 @@ from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.reconcile.model import Child, Cluster, Obstacle
 from trainmaster.rendering.flavors import has_only_gpu_flavors
+from trainmaster.rendering.kueue import is_held
+from trainmaster.rendering.launchers import BUILT_IN, LAUNCHERS
 from trainmaster.rendering.names import child_name
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.pod import TrainerImage, pod_template
@@ -84,7 +86,13 @@ def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: 
     if reach is None:
         return None
     number = status.preparation.number + 1 if status.preparation else 1
-    own = {"number": number, "name": child_name(job.metadata, -number), "launcher": "job", "nodes": 1, "gpus": 0}
+    own = {
+        "number": number,
+        "name": child_name(job.metadata, -number),
+        "launcher": BUILT_IN.name,
+        "nodes": 1,
+        "gpus": 0,
+    }
     preparation = Preparation(
         **attempt.model_dump() | own | {"admitted_at": now, "created_at": now},
         after_attempt=last.number if last else 0,
@@ -94,6 +102,9 @@ def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: 
     )
     if _goes_around_the_queue(job, status, trial, preparation, cluster.namespace):
         preparation.queue = None
+    elif is_held(preparation, cluster.namespace):
+        launcher = LAUNCHERS[cluster.namespace.queue.launcher]
+        preparation.launcher, preparation.name = launcher.name, child_name(job.metadata, -number, launcher.longest_name)
     return preparation
 
 

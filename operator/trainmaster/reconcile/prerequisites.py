@@ -1,10 +1,12 @@
 """What a job waits for, rather than failing for the lack of it."""
 
 from trainmaster.api.job import TrainingJob
+from trainmaster.api.placement import Launcher
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.reconcile.attempts import queue_of
 from trainmaster.reconcile.model import Cluster, Obstacle
 from trainmaster.rendering.devices import device_claims
+from trainmaster.rendering.launchers import BUILT_IN, LAUNCHERS
 
 
 def missing_prerequisite(job: TrainingJob, cluster: Cluster) -> Obstacle | None:
@@ -29,10 +31,15 @@ def missing_prerequisite(job: TrainingJob, cluster: Cluster) -> Obstacle | None:
                 "ClaimNotFound",
                 f"There is no PersistentVolumeClaim {claim} in this namespace. Create it, or fix the name.",
             )
-    if spec.run_policy.launcher == "pytorchjob" and not cluster.serves_pytorchjob:
-        return Obstacle(
-            "LauncherUnavailable",
-            "This cluster does not serve PyTorchJob. Install Kubeflow's training operator, "
-            "or set runPolicy.launcher to job.",
-        )
-    return None
+    return None if spec.run_policy.launcher == "auto" else _missing_launcher(spec.run_policy.launcher, cluster)
+
+
+def _missing_launcher(name: Launcher, cluster: Cluster) -> Obstacle | None:
+    launcher = LAUNCHERS[name]
+    if name not in cluster.launchers:
+        words = f"This cluster does not serve {launcher.kind}. Install {launcher.controller}"
+    elif name in cluster.unmanaged:
+        words = f"Kueue does not manage {launcher.kind}. Add {launcher.kueue_framework} to its integrations.frameworks"
+    else:
+        return None
+    return Obstacle("LauncherUnavailable", f"{words}, or set runPolicy.launcher to {BUILT_IN.name}.")

@@ -61,9 +61,10 @@ def correction(job: TrainingJob, attempt: Attempt, workload: Workload | None) ->
     attempt.queue_digest = attempt.queue_digest or queue_digest(job.metadata)  # an older operator noted none
     if attempt.started_at or (workload and not workload.active):
         return None
-    is_ignored = attempt.queue and workload and not workload.exists and not isinstance(attempt, Preparation)
-    if is_ignored and (attempt.launcher == "pytorchjob") != (job.spec.run_policy.launcher == "pytorchjob"):
-        return Outcome.of(Reason.SPEC_CHANGED, "The launcher changed; the job queues again with the new one.")
+    if attempt.queue and workload and not workload.exists:
+        stated = "auto" if isinstance(attempt, Preparation) else job.spec.run_policy.launcher
+        if attempt.launcher != (workload.launcher if stated == "auto" else stated):
+            return Outcome.of(Reason.SPEC_CHANGED, "The launcher changed; the job queues again with the new one.")
     if not is_relabelled(job, attempt):
         return None
     return Outcome.of(Reason.SPEC_CHANGED, "The job's labels for Kueue changed; it queues again with the new ones.")

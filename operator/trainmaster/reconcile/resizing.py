@@ -26,6 +26,11 @@ def next_size(spec: Spec, status: Status, plan: Plan) -> tuple[int, list[int] | 
     return spec.resources.nodes, plan.node_counts
 
 
+def in_whole_slices(counts: list[int] | None, size: int) -> list[int] | None:
+    """Kueue cannot place a part of a topology's slice."""
+    return counts and [count for count in counts if count % size == 0 or count == counts[-1]]
+
+
 def resize(attempt: Attempt, nodes: int) -> None:
     attempt.gpus, attempt.nodes = attempt.gpus // attempt.nodes * nodes, nodes
 

@@ -18,6 +18,12 @@ def has_only_gpu_flavors(queue: Queue, pod: Json) -> bool:
     return bool(queue.gpu_flavors) and not _cpu_flavors_for(queue, pod)
 
 
+def has_only_topology_flavors(queue: Queue, pod: Json) -> bool:
+    """Among those without GPUs."""
+    offered = _cpu_flavors_for(queue, pod)
+    return bool(offered) and all(labels in queue.topology_flavors for labels in offered)
+
+
 def avoid_gpu_flavors(queue: Queue, pod: Json) -> None:
     """Kueue takes the first flavor that the pod does not rule out, and adds its labels to the pod's selector.
 

@@ -8,6 +8,7 @@ from trainmaster.api.status import Attempt
 from trainmaster.rendering.namespace import Namespace
 
 PREFIX = "kueue.x-k8s.io/"
+TOPOLOGY_PREFIX = f"{PREFIX}podset-"
 
 
 def is_held(attempt: Attempt, namespace: Namespace) -> bool:
@@ -26,7 +27,7 @@ def place_labels(job: Metadata) -> dict[str, str]:
 
 def topology_annotations(job: Metadata) -> dict[str, str]:
     """Kueue reads these from the pod template."""
-    return {key: value for key, value in job.annotations.items() if key.startswith(f"{PREFIX}podset-")}
+    return {key: value for key, value in job.annotations.items() if key.startswith(TOPOLOGY_PREFIX)}
 
 
 def provisioning_annotations(job: Metadata) -> dict[str, str]:

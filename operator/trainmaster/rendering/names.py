@@ -3,7 +3,6 @@
 import hashlib
 import re
 
-from trainmaster.api.base import Json
 from trainmaster.api.job import GROUP, Metadata
 from trainmaster.api.status import SPARE_KEYS
 
@@ -12,12 +11,9 @@ NAME_LABEL = f"{GROUP}/job-name"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 GANG_LABEL = f"{GROUP}/gang-scheduler"
 NODES_ANNOTATION = f"{GROUP}/nodes"
-REPLICA_INDEX = "training.kubeflow.org/replica-index"
 CONTAINER = "pytorch"
-COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
-
-# A DNS label holds 63 characters, and a PyTorchJob adds up to "-worker-4094".
-_MAX_CHILD_NAME = 51
+RENDEZVOUS_PORT = 23456
+LONGEST_CHILD_NAME = 51  # a DNS label holds 63 characters, and launchers add to it
 
 
 def attempt_word(key: int) -> str:
@@ -31,12 +27,12 @@ def attempt_key(word: str) -> int:
     return int(word.removeprefix("prepare")) if re.fullmatch(r"(prepare-)?[0-9]{1,9}", word) else 0
 
 
-def child_name(job: Metadata, attempt: int) -> str:
+def child_name(job: Metadata, attempt: int, longest: int = LONGEST_CHILD_NAME) -> str:
     """A DNS-1035 label that no other job or attempt has."""
     digest = hashlib.sha256(f"{job.name}/{job.uid}".encode()).hexdigest()[:8]
     suffix = f"-{digest}-{attempt_word(attempt)}"
     stem = re.sub(r"^(?=\d)", "t", job.name.replace(".", "-"))
-    return stem[: _MAX_CHILD_NAME - len(suffix)].rstrip("-") + suffix
+    return stem[: longest - len(suffix)].rstrip("-") + suffix
 
 
 def attempt_labels(job: Metadata, attempt: int) -> dict[str, str]:
@@ -46,10 +42,3 @@ def attempt_labels(job: Metadata, attempt: int) -> dict[str, str]:
 def chosen_labels(labels: dict[str, str], keys: list[str]) -> dict[str, str]:
     """No others are inherited: a GitOps tool prunes what carries its labels and is not in git."""
     return {key: labels[key] for key in keys if key in labels}
-
-
-def node_rank(metadata: Json) -> int:
-    """Of a pod of either launcher."""
-    index = metadata.get("annotations", {}).get(COMPLETION_INDEX) or metadata["labels"].get(REPLICA_INDEX)
-    # A pod template may set these to anything.
-    return int(index) if re.fullmatch(r"[0-9]{1,6}", index or "") else 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trainmaster.api.placement import Launcher
 from trainmaster.api.site import ClusterDefaults
 
 
@@ -24,6 +25,8 @@ class Queue:
     # The node labels of the flavors that give out CPU: those for GPU nodes, and the others.
     gpu_flavors: tuple[dict[str, str], ...] = ()
     cpu_flavors: tuple[dict[str, str], ...] = ()
+    topology_flavors: tuple[dict[str, str], ...] = ()  # those of either that have a topology
+    launcher: Launcher = "job"  # a kind of child that Kueue manages here
 
 
 @dataclass(frozen=True)

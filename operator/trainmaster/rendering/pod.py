@@ -1,4 +1,4 @@
-"""The one pod template that both launchers wrap."""
+"""The one pod template that every launcher wraps."""
 
 from dataclasses import dataclass
 
@@ -10,18 +10,18 @@ from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.rendering import affinity, requests
 from trainmaster.rendering.devices import find_devices, stated_template
-from trainmaster.rendering.kueue import is_held, topology_annotations
+from trainmaster.rendering.kueue import is_held
 from trainmaster.rendering.merge import merge
-from trainmaster.rendering.names import CONTAINER, attempt_labels, chosen_labels
+from trainmaster.rendering.names import CONTAINER, RENDEZVOUS_PORT, attempt_labels, chosen_labels
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.preparation_pod import preparation_template
 from trainmaster.rendering.scratch import node_disk_bytes
+from trainmaster.rendering.topology import stated_topology, with_topology
 from trainmaster.rendering.variables import trainer_variables
 from trainmaster.rendering.vllm import add_vllm, without_vllm
 from trainmaster.rendering.volumes import MODEL_CACHE, model_cache, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
-RENDEZVOUS_PORT = 23456
 _USER_ID = 1000
 # A service mesh's proxy would sit between the ranks, and keep the pod alive after them.
 _NO_PROXY_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
@@ -58,7 +58,7 @@ def pod_template(
         "env": merge(variables, [variable.stated() for variable in spec.env], "env"),
         "envFrom": [source.stated() for source in spec.env_from],
         "ports": [
-            {"name": "pytorchjob-port", "containerPort": RENDEZVOUS_PORT},
+            {"name": "rendezvous", "containerPort": RENDEZVOUS_PORT},
             {"name": "report", "containerPort": REPORT_PORT},
         ],
         "resources": requests.stated_resources(spec.resources, devices.resource),
@@ -88,10 +88,11 @@ def pod_template(
 
     metadata = {
         "labels": _NO_PROXY_LABELS | chosen_labels(job.metadata.labels, site.labels),
-        "annotations": _NO_PROXY_ANNOTATIONS | topology_annotations(job.metadata),
+        "annotations": _NO_PROXY_ANNOTATIONS,
     }
     template = merge({"metadata": metadata, "spec": pod}, stated_template(spec, site))
     template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.key)
+    template["metadata"]["annotations"] = with_topology(template["metadata"]["annotations"], stated_topology(job, site))
     template["spec"] |= {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": seconds(spec.run_policy.grace_period),

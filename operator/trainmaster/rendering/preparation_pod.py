@@ -10,8 +10,10 @@ from trainmaster.rendering import affinity, flavors, requests
 from trainmaster.rendering.devices import Devices
 from trainmaster.rendering.flavors import speaks_of_gpus
 from trainmaster.rendering.gangs import GANGS
+from trainmaster.rendering.kueue import TOPOLOGY_PREFIX
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.namespace import Namespace
+from trainmaster.rendering.topology import ANY_TOPOLOGY, asks_for_topology
 from trainmaster.rendering.volumes import tied_to_a_node
 
 _KEPT_FIELDS = {
@@ -34,18 +36,23 @@ _SANDBOXES = re.compile(r"gvisor|runsc|kata")
 _FOR_TRAINING = (
     *("k8s.v1.cni.cncf.io/networks", "v1.multus-cni.io/", "networking.gke.io/interfaces"),
     *("networking.gke.io/default-interface", "devices.gke.io/", "cdi.k8s.io/", "nvidia.com/", "gpu-fraction"),
-    *("gpu-memory", "kueue.x-k8s.io/podset-", *(gang.pod_key for gang in GANGS.values())),
+    *("gpu-memory", TOPOLOGY_PREFIX, *(gang.pod_key for gang in GANGS.values())),
 )
 _CONTAINER_RESOURCES = ("cpu", "memory", requests.DISK)
 
 
 def preparation_template(training: Json, spec: Spec, devices: Devices, namespace: Namespace, is_queued: bool) -> Json:
     template = _cut_down(training, spec, namespace)
-    if is_queued and flavors.has_only_gpu_flavors(namespace.queue, template["spec"]):
+    if not is_queued:
+        return template
+    pod, needs_topology = template["spec"], asks_for_topology(training["metadata"]["annotations"])
+    if flavors.has_only_gpu_flavors(namespace.queue, pod):
         # A node that is started for it is then one that training can use.
-        affinity.require_card(template["spec"], devices, namespace.site.gpu_label, is_queued)
-    elif is_queued and not needs_the_gpus_nodes(spec, template["spec"], namespace):
-        flavors.avoid_gpu_flavors(namespace.queue, template["spec"])
+        affinity.require_card(pod, devices, namespace.site.gpu_label, is_queued)
+    elif not needs_the_gpus_nodes(spec, pod, namespace):
+        needs_topology = flavors.has_only_topology_flavors(namespace.queue, pod)
+        flavors.avoid_gpu_flavors(namespace.queue, pod)
+    template["metadata"]["annotations"] |= ANY_TOPOLOGY if needs_topology else {}
     return template
 
 

@@ -17,7 +17,7 @@ from tests.cluster.harness.stand_ins import install_stand_ins
 from tests.support.paths import ROOT
 from tests.support.waiting import PATIENCE_SECONDS, wait_for
 from trainmaster.api.job import API_VERSION
-from trainmaster.rendering.names import node_rank as rank_of
+from trainmaster.rendering.launchers import node_rank as rank_of
 
 HERE = Path(__file__).parent
 HOME = Path(os.environ.get("CLUSTER_HOME") or Path(tempfile.gettempdir(), "trainmaster-cluster"))
@@ -159,18 +159,18 @@ class Cluster:
 
     def install_controllers(self):
         if folder := os.environ.get("CLUSTER_CONTROLLERS"):
-            self._manage_pytorchjobs = install_real_controllers(self, Path(folder), HOME / "state")
+            self._manage_all_but = install_real_controllers(self, Path(folder), HOME / "state")
         else:
-            self._manage_pytorchjobs = install_stand_ins(self)
+            self._manage_all_but = install_stand_ins(self)
 
     @contextlib.contextmanager
-    def kueue_without_pytorchjobs(self):
-        """As Kueue is installed by default from 0.19 on."""
-        self._manage_pytorchjobs(False)
+    def kueue_without(self, *launchers):
+        """From 0.19 on, Kueue is installed without pytorchjob by default."""
+        self._manage_all_but(*launchers)
         try:
             yield
         finally:
-            self._manage_pytorchjobs(True)
+            self._manage_all_but()
 
     def wait_for_crds(self):
         """kubectl fails on one that has no conditions yet."""

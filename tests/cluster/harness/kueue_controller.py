@@ -13,6 +13,7 @@ from collections import Counter
 
 from kubernetes.utils import parse_quantity
 
+from tests.cluster.harness.kinds import CHILDREN
 from trainmaster import kube as api
 
 GROUP = "kueue.x-k8s.io"
@@ -29,12 +30,15 @@ BINDINGS = api.resource_of("admissionregistration.k8s.io/v1beta1", "MutatingAdmi
 def pod_sets(child):
     if child["kind"] == "Job":
         return [(child["spec"]["parallelism"], child["spec"]["template"])]
+    if child["kind"] == "JobSet":
+        jobs = [(each["replicas"], each["template"]["spec"]) for each in child["spec"]["replicatedJobs"]]
+        return [(replicas * job["parallelism"], job["template"]) for replicas, job in jobs]
     return [(each["replicas"], each["template"]) for each in child["spec"]["pytorchReplicaSpecs"].values()]
 
 
 def switch(child):
     """The map that holds `suspend`."""
-    return child["spec"] if child["kind"] == "Job" else child["spec"]["runPolicy"]
+    return child["spec"].get("runPolicy", child["spec"])
 
 
 def holds(body, kind):
@@ -45,12 +49,15 @@ def holds(body, kind):
 
 def is_active(child):
     status = child.get("status", {})
-    return status.get("active") or any(each.get("active") for each in status.get("replicaStatuses", {}).values())
+    parts = [status, *status.get("replicaStatuses", {}).values(), *status.get("replicatedJobsStatus", ())]
+    return any(each.get("active") for each in parts)
 
 
 def pods_are_ready(child):
     if child["kind"] == "PyTorchJob":
         return holds(child, "Running")  # which one running pod is enough for
+    if child["kind"] == "JobSet":
+        return any(each["ready"] for each in child.get("status", {}).get("replicatedJobsStatus", ()))
     return child["status"].get("ready", 0) + child["status"].get("succeeded", 0) >= child["spec"]["parallelism"]
 
 
@@ -115,9 +122,9 @@ class Kueue:
 
     def observe(self):
         found = {}
-        for resource in (each for each in (api.JOBS, api.PYTORCH_JOBS) if self.kube.get(BINDINGS, None, each.plural)):
+        for resource in (each for each in CHILDREN.values() if self.kube.get(BINDINGS, None, each.plural)):
             for child in self.kube.find(resource, None, labelSelector=f"{GROUP}/queue-name"):
-                if any(holds(child, kind) for kind in ("Complete", "Succeeded", "Failed")):
+                if any(holds(child, kind) for kind in ("Complete", "Completed", "Succeeded", "Failed")):
                     continue
                 with contextlib.suppress(api.ApiError):  # its namespace may be going
                     if entry := self.entries.get(child["metadata"]["uid"]) or self.adopt(child):

@@ -12,6 +12,7 @@ import time
 import traceback
 from datetime import UTC, datetime
 
+from tests.cluster.harness.kinds import PYTORCH_JOBS
 from trainmaster import kube as api
 
 LABEL = "training.kubeflow.org"
@@ -76,7 +77,7 @@ def update_status(kube, job, active, **truths):
             after[kind] = {"type": kind, "status": str(truth), "lastTransitionTime": now}
     wanted = {"conditions": list(after.values()), "replicaStatuses": {"Worker": {"active": active}}}
     if wanted != status:
-        kube.replace_status(api.PYTORCH_JOBS, job, wanted)
+        kube.replace_status(PYTORCH_JOBS, job, wanted)
 
 
 def create_pod(kube, job, replica):
@@ -124,7 +125,7 @@ def main():
     kube = api.Kube(connections=1)
     while True:
         with contextlib.suppress(api.ApiError, *api.NETWORK_ERRORS):  # the API server may be away
-            for job in kube.find(api.PYTORCH_JOBS, None):
+            for job in kube.find(PYTORCH_JOBS, None):
                 try:
                     reconcile(kube, job)
                 except api.ApiError:

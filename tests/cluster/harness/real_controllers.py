@@ -1,7 +1,8 @@
-"""Runs the real Kubeflow training operator and Kueue, with their webhooks, in the stand-ins' place.
+"""Runs the real JobSet controller, Kueue and Kubeflow training operator, with their webhooks, in the stand-ins' place.
 
-The folder holds the programs `training-operator` and `kueue`, and each project's CRDs and webhook configurations in
-`training-operator.yaml` and `kueue.yaml`, as its release has them. Anything else in those files is left out.
+The folder holds the programs `jobset`, `kueue` and `training-operator`, and each project's CRDs and webhook
+configurations in `jobset.yaml` and so on, as its release has them. Anything else in those files is left out.
+Without `training-operator`, Kubeflow's stand-in runs.
 """
 
 import base64
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from tests.cluster.harness.kinds import FRAMEWORKS
 from tests.cluster.harness.kueue_controller import PODS_READY_SECONDS
+from tests.cluster.harness.stand_ins import install_kubeflow_stand_in
 from tests.support.waiting import wait_for
 
-_WEBHOOKS_FOR = {"jobs", "pytorchjobs", "workloads", "clusterqueues", "resourceflavors"}
-_KUBEFLOW_CERTIFICATES = Path("/tmp/k8s-webhook-server/serving-certs")  # it takes no other
+_WEBHOOKS_FOR = {"jobs", "jobsets", "pytorchjobs", "workloads", "clusterqueues", "resourceflavors"}
+_DEFAULT_CERTIFICATES = Path("/tmp/k8s-webhook-server/serving-certs")  # Kubeflow takes no other
 
 
 def _manifests(file, namespace, service, port):
@@ -61,8 +64,27 @@ def _start(cluster, command, namespace, service, secret, port, certificates, log
     return process
 
 
-def install_real_controllers(cluster, folder, state):
-    """Returns a function that turns Kueue's PyTorchJob integration on or off."""
+def _start_jobset(cluster, folder, state):
+    configuration = {
+        "apiVersion": "config.jobset.x-k8s.io/v1alpha1",
+        "kind": "Configuration",
+        "webhook": {"host": "127.0.0.1", "port": 9445, "certDir": str(state / "jobset")},
+    }
+    (state / "jobset.json").write_text(json.dumps(configuration))
+    # It serves from its certDir, but waits until the default folder has a certificate.
+    _DEFAULT_CERTIFICATES.mkdir(parents=True, exist_ok=True)
+    (_DEFAULT_CERTIFICATES / "tls.crt").touch()
+    options = ["--metrics-bind-address=0", "--health-probe-bind-address=0", "--leader-elect=false"]
+    _start(
+        cluster,
+        [folder / "jobset", *options, f"--config={state}/jobset.json"],
+        "jobset-system", "jobset-webhook-service", "jobset-webhook-server-cert", 9445,
+        state / "jobset",
+        state / "log/jobset.log",
+    )  # fmt: skip
+
+
+def _start_kubeflow(cluster, folder, state):
     # For an earlier release's workers. Kubeflow's own uses an nslookup that the test image does not have.
     wait = "until nc -w 1 {{.MasterAddr}} 9464 -e true; do sleep 1; done"
     (state / "init.json").write_text(
@@ -73,9 +95,18 @@ def install_real_controllers(cluster, folder, state):
         cluster,
         [folder / "training-operator", *options, f"--pytorch-init-container-template-file={state}/init.json"],
         "kubeflow", "training-operator", "training-operator-webhook-cert", 9443,
-        _KUBEFLOW_CERTIFICATES,
+        _DEFAULT_CERTIFICATES,
         state / "log/kubeflow.log",
     )  # fmt: skip
+
+
+def install_real_controllers(cluster, folder, state):
+    """Returns a function that turns off Kueue's integrations for the given launchers, and turns on the others."""
+    if (folder / "training-operator").exists():
+        _start_kubeflow(cluster, folder, state)
+    else:
+        install_kubeflow_stand_in(cluster)
+    _start_jobset(cluster, folder, state)
     configuration = {
         "apiVersion": "config.kueue.x-k8s.io/v1beta2",
         "kind": "Configuration",
@@ -83,7 +114,7 @@ def install_real_controllers(cluster, folder, state):
         "metrics": {"bindAddress": "0"},
         "webhook": {"host": "127.0.0.1", "port": 9444, "certDir": str(state / "kueue")},
         "leaderElection": {"leaderElect": False},
-        "integrations": {"frameworks": ["batch/job", "kubeflow.org/pytorchjob"]},
+        "integrations": {"frameworks": list(FRAMEWORKS.values())},
         "featureGates": {"VisibilityOnDemand": False},
         "waitForPodsReady": {
             "timeout": f"{PODS_READY_SECONDS}s",
@@ -101,13 +132,13 @@ def install_real_controllers(cluster, folder, state):
         state / "log/kueue.log",
     )  # fmt: skip
 
-    def manage_pytorchjobs(is_on):
+    def manage_all_but(*launchers):
         nonlocal kueue
         kueue.kill()
         kueue.wait()
-        changes = {} if is_on else {"integrations": {"frameworks": ["batch/job"]}}
+        changes = {"integrations": {"frameworks": [each for name, each in FRAMEWORKS.items() if name not in launchers]}}
         (state / "kueue.json").write_text(json.dumps(configuration | changes))
         kueue = _spawn(cluster, command, "kueue-system", state / "log/kueue.log")
         _wait_for_webhook(cluster, 9444)
 
-    return manage_pytorchjobs
+    return manage_all_but
