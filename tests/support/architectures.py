@@ -150,15 +150,23 @@ def on_rows(source, rows_file, steps=3):
 
 
 def write_empty_model(folder, config):
-    """A sparse file of zeros, so that loading is real and the disk is not."""
+    """Sparse files of zeros, so that loading is real and the disk is not."""
     config = transformers.AutoConfig.for_model(**config)
     config.save_pretrained(folder)
     with torch.device("meta"):
         tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-    header, end = {}, 0
+    # In shards, as on the hub: Linux may refuse to map one file that is larger than its memory.
+    files, total = {}, 0
     for name, tensor in tensors.items():
-        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+        files[name] = f"model-{total // 5_000_000_000:05d}.safetensors"
+        total += 2 * tensor.numel()
+    for shard in set(files.values()):
+        header, end = {}, 0
+        for name, tensor in ((name, each) for name, each in tensors.items() if files[name] == shard):
+            offsets = [end, end := end + 2 * tensor.numel()]
+            header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": offsets}
+        text = json.dumps(header).encode()
+        with (folder / shard).open("wb") as file:
+            file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return str(folder)

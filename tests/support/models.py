@@ -94,7 +94,9 @@ def build_data_folder(folder):
     without_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = transformers.RobertaConfig(**roberta, **without_dropout)
     roughened(transformers.RobertaForMaskedLM(config)).save_pretrained(folder / "roberta")
-    word_pieces(text, 200).save_pretrained(folder / "roberta")
+    # It gives no position to the id that its config calls padding, so the tokenizer must agree on which that is.
+    pieces = word_pieces(text, 200).get_vocab() | {"[UNK]": 0, "[PAD]": 1}
+    transformers.BertTokenizer(vocab=pieces).save_pretrained(folder / "roberta")
     answers = [f" {row['answers']['text'][0]}" for row in rows]
     pairs = zip(rows[:6], answers, reversed(answers), strict=False)
     write_rows(
