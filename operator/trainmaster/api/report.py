@@ -114,7 +114,14 @@ class Plan(Record):
     download_bytes: Count | None = Field(None, description="Weights that each pod fetches, as preparation found them.")
     save_time: Word | None = Field(None, description="For one checkpoint, if each node writes 500 MB/s.")
     save_fits_grace_period: bool | None = Field(None, description="Whether that is less than runPolicy.gracePeriod.")
-    estimated_time: Word | None = Field(None, description="Rough time of training.maxSteps full-length steps.")
+    steps: Count | None = Field(None, description="Of the whole run. For one in epochs, known once the rows are read.")
+    examples: Count | None = Field(None, description="That those steps draw.")
+    epoch_examples: Count | None = Field(None, description="In one pass over the rows that are trained on.")
+    tokens: Count | None = Field(None, description="In those steps, once the rows are read. Unknown for task: grpo.")
+    tokens_exact: bool | None = Field(None, description="Whether they were counted, and not scaled up from a part.")
+    estimated_time: Word | None = Field(
+        None, description="Rough time of those steps. Until the rows are read, every example is taken to be full."
+    )
     gpu_hours: float | None = Field(None, description="That time on all the GPUs.")
 
 

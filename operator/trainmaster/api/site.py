@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 from trainmaster.api.base import Json, Record, Section, describe_errors
 from trainmaster.api.documents import InvalidManifest, load_documents
 from trainmaster.api.job import TrainingJob
-from trainmaster.api.placement import Launcher, PodTemplate, PreparationPod
+from trainmaster.api.placement import Gpu, Launcher, PodTemplate, PreparationPod
 from trainmaster.api.units import Duration, Quantity
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -17,6 +17,7 @@ GPU_RESOURCE = "nvidia.com/gpu"
 GpuLabel = Literal["nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name"]
 GangScheduler = Literal["volcano", "coscheduling"]
 Name = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+Price = Annotated[float, Field(ge=0, le=1e9)]
 LabelKey = Annotated[str, Field(pattern=r"^([a-z0-9.-]+/)?[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?$")]
 
 
@@ -41,6 +42,11 @@ class ClusterDefaults(Section):
     require_queue: bool = Field(False, description="A job without a queue waits until it names one.")
     max_gpus: int | None = Field(None, ge=0, description="The most GPUs of one job.")
     active_deadline: Duration | None = Field(None, description="For jobs without runPolicy.activeDeadline.")
+    prices: dict[str, Price] = Field({}, description="Of one GPU for an hour, by resources.gpu.profile or type.")
+    currency: str = Field("USD", min_length=1, max_length=16, description="What the prices are in.")
+
+    def price_of(self, gpu: Gpu | None) -> float | None:
+        return self.prices.get(gpu.profile or gpu.type or "") if gpu else None
 
     def with_defaults(self, job: TrainingJob) -> TrainingJob:
         """None of these is in the pod digest, so a change of them restarts no pod."""
@@ -75,8 +81,10 @@ class Sites(Record):
             raise InvalidManifest("\n".join(f"{file}: {line}" for line in describe_errors(error))) from error
 
     def of(self, namespace: str | None) -> ClusterDefaults:
-        """Each setting of a namespace replaces the cluster's, but their cards add up."""
+        """Each setting of a namespace replaces the cluster's, but their cards and prices add up."""
         if (own := self.namespace_jobs.get(namespace or "")) is None:
             return self.jobs
         changes = {name: getattr(own, name) for name in own.model_fields_set}
-        return self.jobs.model_copy(update=changes | {"cards": self.jobs.cards | own.cards})
+        shared_prices = self.jobs.prices if changes.get("currency", self.jobs.currency) == self.jobs.currency else {}
+        sums = {"cards": self.jobs.cards | own.cards, "prices": shared_prices | own.prices}
+        return self.jobs.model_copy(update=changes | sums)

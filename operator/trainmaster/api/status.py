@@ -32,7 +32,7 @@ class Spares(Record):
 
 class Attempt(Record):
     number: int = Field(description="Counts from 1.")
-    name: str = Field(description="Name of its PyTorchJob or Job.")
+    name: str = Field(description="Name of its child.")
     launcher: Launcher = Field(description="The kind of its child.")
     nodes: int = Field(description="Number of pods.")
     gpus: int = Field(0, description="GPUs of all its pods.")
@@ -106,6 +106,20 @@ class Source(Record):
     )
 
 
+class Cost(Record):
+    currency: str = Field(description="Of the admin's prices.")
+    gpu_hour: float = Field(description="The price of one of the job's GPUs for an hour.")
+    estimated: float | None = Field(None, description="plan.gpuHours at that price.")
+
+
+class PodIdentity(Record):
+    """With the operator's and the admin's defaults, which a client cannot know."""
+
+    image: str = Field(description="The trainer image.")
+    spec: Json = Field({}, description="The pods' service account, pull secrets and user.")
+    labels: dict[str, str] = Field({}, description="Those that give a pod its cloud identity.")
+
+
 class Status(TrainerStatus):
     observed_generation: int = Field(-1, description="The generation that this status describes.")
     phase: Phase = Field("Pending", description="Where the job is in its life.")
@@ -122,12 +136,16 @@ class Status(TrainerStatus):
     gpu_seconds_by_stage: dict[str, int] | None = Field(
         None, description="Those by starting, loading, compiling, training, evaluating, saving and redone."
     )
+    cost: Cost | None = Field(None, description="What the run will cost, if the admin has priced its GPUs.")
     restarts: int = Field(0, description="Times that its pods were replaced, and restarts within them.")
     goodput: float | None = Field(
         None, description="Share of the time that pods ran which went into steps that were kept."
     )
     avoided_nodes: list[str] | None = Field(
         None, description="Nodes that failed twice. New pods go elsewhere if they can."
+    )
+    pod_identity: PodIdentity | None = Field(
+        None, description="What the last attempt's pods ran as. `trainmaster logs` reads the output as the same."
     )
     finished_at: datetime | None = Field(None, description="When the job succeeded or failed.")
     refused_edit: RefusedEdit | None = Field(

@@ -13,25 +13,31 @@ import typer
 
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.reasons import Failure, Reason
+from trainmaster.api.site import ClusterDefaults
 from trainmaster.api.status import Status
 from trainmaster.cli.arguments import (
     INVALID,
     File,
     JobName,
     Settings,
+    Values,
     Volumes,
     as_expected,
     fail,
     fail_with,
     read_job,
     read_jobs,
+    read_sites,
     read_volumes,
     require_extra,
 )
-from trainmaster.cli.plan import describe_plan
+from trainmaster.cli.plan_text import describe_plan, describe_run, describe_time
 from trainmaster.logstream import LogStream
+from trainmaster.planning.cost import cost_at
 from trainmaster.reconcile.admission import admit_job
+from trainmaster.reconcile.attempts import spec_on_devices
 from trainmaster.reconcile.model import Cluster, Decision, OtherJob
+from trainmaster.rendering.namespace import Namespace
 
 app = typer.Typer()
 
@@ -85,15 +91,24 @@ def run(
 
 
 @app.command()
-def prepare(file: File, settings: Settings = None, volumes: Volumes = None, name: JobName = None) -> None:
+def prepare(
+    file: File, settings: Settings = None, volumes: Volumes = None, values: Values = None, name: JobName = None
+) -> None:
     """Do all that needs no GPU: check credentials, output and fit, and tokenize every row for the run to find."""
     job = read_job(file, settings, name)
-    _prepare_here(job, read_volumes(volumes, job.spec.claims()))
+    _prepare_here(job, read_volumes(volumes, job.spec.claims()), read_sites(values).of(job.metadata.namespace))
 
 
-def _prepare_here(job: TrainingJob, folders: dict[str, str]) -> None:
-    status = _unless_failed(_run_here(job, folders, only_prepare=True))
-    typer.echo(f"Prepared: {status.message}" + (f"\n{describe_plan(status.plan)}" if status.plan else ""))
+def _prepare_here(job: TrainingJob, folders: dict[str, str], site: ClusterDefaults) -> None:
+    try:
+        placed = job.model_copy(update={"spec": spec_on_devices(job.spec, Namespace(site))})
+    except Failure as failure:
+        fail_with(failure)
+    status = _unless_failed(_run_here(placed, folders, only_prepare=True))
+    typer.echo(f"Prepared: {status.message}")
+    if plan := status.plan:
+        totals = (describe_run(plan), describe_time(plan, cost_at(site, job.spec.resources.gpu, plan)))
+        typer.echo(describe_plan(plan) + (f"\nRun: {'; '.join(filter(None, totals))}" if any(totals) else ""))
 
 
 def _prepare_for_slurm(job: TrainingJob, folders: dict[str, str], in_container: bool) -> None:
@@ -104,7 +119,7 @@ def _prepare_for_slurm(job: TrainingJob, folders: dict[str, str], in_container: 
         why = "the container may see other files" if in_container else "the trainer is not installed here"
         typer.echo(f"The job is not prepared on this node, since {why}.", err=True)
         return
-    _prepare_here(job, folders)
+    _prepare_here(job, folders, ClusterDefaults())
 
 
 def _run_pipeline(jobs: list[TrainingJob], volumes: list[str] | None) -> None:

@@ -9,6 +9,7 @@ from trainmaster.api.recipe import Precision
 from trainmaster.api.scores import check_scores
 from trainmaster.api.spec import Spec
 from trainmaster.planning import choosing
+from trainmaster.planning.cost import RowTotals, add_time, add_totals
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.images import ImageLoad
 from trainmaster.planning.ineffective import ineffective_fields
@@ -33,6 +34,7 @@ class Planner:
     typical_length: int | None = None  # of an example, once the data has been read
     teacher: Shape | None = None  # or a reward model
     images: ImageLoad | None = None
+    totals: RowTotals | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> "Planner":
@@ -107,6 +109,10 @@ class Planner:
         plan = plan_of(spec, shape, self.hardware, choice, self.length, self.precision, why)
         plan.images = self.images.count if self.images else None
         plan.rollouts = rollout_plan(spec, work, choice, self.hardware)
+        if spec.kind.trains:
+            add_totals(plan, spec, self.totals)
+        if spec.kind.trains and work and self.hardware.card:
+            add_time(plan, work, choice, self.hardware.card, self.totals)
         verdict = add_estimates(plan, work, choice, self.hardware) if work else Verdict(plan)
         verdict.warnings.extend(ineffective_fields(spec))
         if doubt := self._doubt(work):

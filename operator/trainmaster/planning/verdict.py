@@ -1,4 +1,4 @@
-"""What a plan will take in memory, disk and time, and whether the hardware has that."""
+"""What a plan will take in memory and disk, and whether the hardware has that."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -12,7 +12,6 @@ from trainmaster.planning.memory import footprint, reserved_bytes
 from trainmaster.planning.needs import needs_of
 from trainmaster.planning.shapes import Shape
 from trainmaster.planning.sharing import obstacle_to_sharing
-from trainmaster.planning.speed import with_rollouts
 from trainmaster.planning.workload import Choice, Workload
 
 _SAFE_SHARE = 0.92  # of the memory; the rest is for the allocator's waste and the estimate's error
@@ -71,9 +70,6 @@ def add_estimates(plan: Plan, work: Workload, choice: Choice, hardware: Hardware
                 f"A save of {plan.checkpoint_size} may take {plan.save_time}, so a preemption could lose the steps "
                 f"since the last one. Raise runPolicy.gracePeriod, which is {spec.run_policy.grace_period}."
             )
-    if hardware.card and spec.training.max_steps and spec.kind.trains:
-        duration = spec.training.max_steps * with_rollouts(work, choice, hardware.card)
-        plan.estimated_time, plan.gpu_hours = format_duration(duration), round(duration * plan.gpus / 3600, 2)
     if spec.resources.gpu and spec.resources.memory and amount(spec.resources.memory) < needs.host_bytes:
         warnings.append(
             f"Each pod may need {plan.host_memory} of host memory. Raise resources.memory, or set "

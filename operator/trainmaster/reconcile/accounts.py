@@ -3,8 +3,11 @@
 from datetime import datetime
 from typing import get_args
 
+from trainmaster.api.job import TrainingJob
 from trainmaster.api.report import CostStage
 from trainmaster.api.status import Attempt, Preparation, Status
+from trainmaster.planning.cost import cost_at, priced
+from trainmaster.reconcile.model import Cluster
 
 STAGES: tuple[str, ...] = get_args(CostStage)
 
@@ -46,3 +49,11 @@ def note_goodput(before: Status, status: Status, now: datetime) -> None:
     if changed and held and progress and progress.trained_seconds is not None:
         kept = progress.trained_seconds + (status.sweep.other_seconds if status.sweep else 0)
         status.goodput = round(min(1.0, max(0.0, kept) / held), 3)
+
+
+def note_cost(job: TrainingJob, status: Status, cluster: Cluster | None) -> None:
+    """The price is looked up when an attempt begins, and the estimate follows the plan."""
+    if cluster and status.live_attempt and not status.live_attempt.started_at:
+        status.cost = cost_at(cluster.namespace.site, job.spec.resources.gpu, status.plan)
+    elif status.cost:
+        status.cost = priced(status.cost, status.plan)

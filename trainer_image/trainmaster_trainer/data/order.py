@@ -129,6 +129,14 @@ class Blend:
         """Of the first `count` draws, none after this many brings a new row."""
         return min(count, self.epoch_size) if len(self._streams) == 1 else count
 
+    def draws_of_each(self, count: int) -> list[tuple[Shuffled, int]]:
+        """How many of the first `count` draws each stream gives."""
+        found = []
+        for stream, share in zip(self._streams, self._shares, strict=True):
+            found.append((stream, taken := count * share.numerator // share.denominator))
+            count -= taken
+        return found
+
     def draw(self, position: int) -> SampleRef:
         # Each stream takes its share of the positions that those before it have left.
         for stream, share in zip(self._streams[:-1], self._shares, strict=False):

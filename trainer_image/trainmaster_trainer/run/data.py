@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from trainmaster.api.reasons import Failure
+from trainmaster.planning.cost import RowTotals
+from trainmaster.planning.plan import Planner
 from trainmaster_trainer.adapters.lora.stop_token import check_stop_token
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.evaluation.questions import Questions, check_questions, questions_of
@@ -13,6 +15,8 @@ from trainmaster_trainer.output.record import markers_of
 from trainmaster_trainer.output.replacing import recover_renames
 from trainmaster_trainer.rl.rewards import try_functions
 from trainmaster_trainer.run.corpus import load_corpus
+from trainmaster_trainer.run.counting import counted_once
+from trainmaster_trainer.run.planning import with_rows
 from trainmaster_trainer.run.resolve import ResolvedJob
 from trainmaster_trainer.run.resume import edit_conflict
 from trainmaster_trainer.runtime.channel import Reporter
@@ -24,6 +28,11 @@ class JobWithData:
     job: ResolvedJob
     corpus: Corpus
     questions: Questions | None
+    totals: RowTotals | None  # if it trains
+
+    @property
+    def planner(self) -> Planner:
+        return with_rows(self.job.planner, self.corpus, self.totals)
 
 
 def load_data(job: ResolvedJob, output: OutputFolder, world: World, reporter: Reporter) -> JobWithData:
@@ -59,7 +68,10 @@ def load_data(job: ResolvedJob, output: OutputFolder, world: World, reporter: Re
     reporter.report.data = corpus.counts
     for warning in corpus.warnings:
         reporter.warn(warning)
-    return JobWithData(job, corpus, questions if questions and questions.asked else None)
+    totals = None
+    if job.spec.kind.trains:
+        totals = world.on_leader(lambda: counted_once(job.spec, model, job.plan, corpus, output, world.on_gpu))
+    return JobWithData(job, corpus, questions if questions and questions.asked else None, totals)
 
 
 def _check_results(job: ResolvedJob, corpus: Corpus, output: OutputFolder) -> None:

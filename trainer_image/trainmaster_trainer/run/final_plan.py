@@ -9,7 +9,7 @@ from trainmaster.api.report import Plan
 from trainmaster_trainer.models.description import ModelDescription
 from trainmaster_trainer.output.record import Ancestor, FromRows, RunRecord, lineage_of
 from trainmaster_trainer.run.data import JobWithData
-from trainmaster_trainer.run.planning import final_plan, with_data_lengths
+from trainmaster_trainer.run.planning import final_plan
 from trainmaster_trainer.run.resolve import ResolvedJob
 from trainmaster_trainer.runtime.channel import LaunchOptions, Reporter
 from trainmaster_trainer.storage.paths import StoragePath
@@ -45,7 +45,7 @@ def plan_and_record(
     known = earlier if earlier and earlier.planned_for == planned_for else None
     steps_down = max(options.steps_down, (known.steps_down or known.plan.get("stepsDown", 0)) if known else 0)
     compile_failure = options.compile_failure or (known.compile_failure if known else None)
-    plan, warnings = final_plan(with_data_lengths(job.planner, corpus), steps_down, compile_failure)
+    plan, warnings = final_plan(data.planner, steps_down, compile_failure)
     for warning in warnings:
         reporter.warn(warning)
     launch = RunRecord(

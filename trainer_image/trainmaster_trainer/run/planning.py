@@ -11,6 +11,7 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import Plan
 from trainmaster.api.spec import Spec
 from trainmaster.planning.advice import admit
+from trainmaster.planning.cost import RowTotals
 from trainmaster.planning.gpus import card_named
 from trainmaster.planning.hardware import Hardware
 from trainmaster.planning.plan import Planner
@@ -43,29 +44,33 @@ def _hardware(spec: Spec, world: World) -> Hardware:
     return Hardware(f"each {name}", memory, card_named(name), capability >= (8, 0), engines)
 
 
+def planner_for(spec: Spec, model: ModelDescription, reference: ModelDescription | None, hardware: Hardware) -> Planner:
+    training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
+    if not (spec.parallelism.expert or can_split_experts()):
+        spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"expert": 1})})
+    return Planner(
+        spec.model_copy(update={"training": training}),
+        model.shape,
+        hardware,
+        teacher=reference.shape if reference and spec.resident_model else None,
+        images=model.images.load if model.images else None,
+    )
+
+
 def first_plan(
     spec: Spec, model: ModelDescription, reference: ModelDescription | None, world: World, engine: str | None
 ) -> tuple[Planner, Plan]:
     """`engine`: the one whose checkpoints exist. The planner that is returned keeps to the plan's."""
-    training = spec.training.model_copy(update={"sequence_length": model.sequence_length})
-    if not (spec.parallelism.expert or can_split_experts()):
-        spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"expert": 1})})
-    teacher = reference.shape if reference and spec.resident_model else None
-    planner = Planner(
-        spec.model_copy(update={"training": training}),
-        model.shape,
-        _hardware(spec, world),
-        teacher=teacher,
-        images=model.images.load if model.images else None,
-    )
+    planner = planner_for(spec, model, reference, _hardware(spec, world))
     plan = admit(planner.keeping(engine) if engine else planner).plan
     check_torch(spec, plan)
     check_installed(plan)
     return planner.keeping(plan.engine), plan
 
 
-def with_data_lengths(planner: Planner, corpus: Corpus) -> Planner:
+def with_rows(planner: Planner, corpus: Corpus, totals: RowTotals | None) -> Planner:
     """Short examples need fewer micro-batches than the operator had to assume, which can favour another layout."""
+    planner = replace(planner, totals=totals)
     if planner.spec.kind.reads_documents:
         return planner
     lengths = [size.tokens for position in range(_EXAMPLES_SAMPLED) for size in corpus.train.draw(position).size()]

@@ -13,7 +13,6 @@ from trainmaster.planning.sweeps import plan_trials
 from trainmaster.planning.verdict import Verdict
 from trainmaster_trainer.run.data import load_data
 from trainmaster_trainer.run.opening import locked_output
-from trainmaster_trainer.run.planning import with_data_lengths
 from trainmaster_trainer.run.resolve import ResolvedJob, resolve
 from trainmaster_trainer.run.settling import settled
 from trainmaster_trainer.run.sweep_folder import SweepFolder, open_sweep
@@ -49,7 +48,7 @@ def prepare(assignment: Assignment, reach: MountedInputs, reporter: Reporter) ->
         if not sweep:
             with locked_output(jobs[-1].check_output, root, assignment, world) as (output, _):
                 data = load_data(jobs[-1], output, world, reporter)
-        return admit(with_data_lengths(data.job.planner, data.corpus))
+        return admit(data.planner)
 
     with open_sweep(spec, root, assignment, world, reporter) if spec.sweep and reach.data else nullcontext() as sweep:
         verdict = plan_trials(spec, lambda own: check(own, sweep))

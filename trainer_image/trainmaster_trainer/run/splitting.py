@@ -10,6 +10,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.report import DataCounts, RowCounts
 from trainmaster.api.spec import Spec
+from trainmaster.planning.cost import examples_of
 from trainmaster_trainer.data.corpus import Corpus
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.holdout import Picks, Splits
@@ -57,14 +58,13 @@ def assemble_corpus(
     drawn_from = [each.item for each in loaded if (each.item.role == "validation") == bool(spec.data.validation)]
     draw = None if spec.data.validation else (spec.data.validation_fraction, spec.data.test_fraction, training.seed)
     sources = [(sorted(each.contents.values()), each.entry.split, each.entry.columns) for each in drawn_from]
-    examples = (training.max_steps or 0) * training.global_batch_size or (training.epochs or 1) * train.epoch_size
     return Corpus(
         train=train,
         validation=_sample_of_each_set(validation, loaded, spec.evaluation.max_examples),
         test=_sample(splits.held_out.get("test"), spec.evaluation.max_examples),
         counts=DataCounts(**counts),
         batch_size=training.global_batch_size,
-        total_examples=examples if spec.kind.trains else 0,
+        total_examples=examples_of(spec, train.epoch_size) if spec.kind.trains else 0,
         formats=formats,
         keys=keys,
         warnings=warnings_of(loaded, splits),

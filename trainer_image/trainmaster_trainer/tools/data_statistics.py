@@ -8,11 +8,10 @@ from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure
 from trainmaster.api.spec import Spec
 from trainmaster.planning.plan import Planner
-from trainmaster.planning.sharing import keys_per_token
-from trainmaster_trainer.data.batching import Batching
 from trainmaster_trainer.data.examples import Dataset
 from trainmaster_trainer.data.order import Shuffled
 from trainmaster_trainer.models.description import ModelDescription
+from trainmaster_trainer.run.counting import shared_tokens
 
 _MOST_SIZED = 100_000
 _STEPS = 8
@@ -46,18 +45,8 @@ def sharing(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
         return {}  # `trainmaster plan` says why
     if not (plan.share_prefixes and len(train)):
         return {"whyNotShared": plan.why_not_shared} if plan.why_not_shared else {}
-    per_row, size = spec.kind.examples_per_row, min(spec.training.global_batch_size, len(train))
-    batching = Batching(0, plan.data_parallel, plan.micro_batch_size * per_row, model.sequence_length, True)
-    batching = replace(
-        batching,
-        keeps_groups=per_row > 1 and not spec.kind.embeds,
-        is_distinct=spec.kind.embeds,
-        keys_per_token=keys_per_token(model.shape),
-    )
-    draws = Shuffled(train, spec.training.seed).draw
-    steps = [batching.rank_batch([draws(step * size + each) for each in range(size)]) for step in range(_STEPS)]
-    computed, tokens = sum(step.computed.tokens for step in steps), sum(sum(step.lengths) for step in steps)
-    return {"sharedTokens": round(1 - computed / tokens, 3)}
+    draw, size = Shuffled(train, spec.training.seed).draw, min(spec.training.global_batch_size, len(train))
+    return {"sharedTokens": round(shared_tokens(spec, model, plan, draw, size, _STEPS), 3)}
 
 
 def class_counts(spec: Spec, model: ModelDescription, train: Dataset) -> Json:
