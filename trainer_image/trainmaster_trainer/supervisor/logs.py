@@ -1,17 +1,44 @@
-"""The pod's log. A retry deletes the pod, so the end of a failed attempt's log is kept in the output."""
+"""The pod's log. It goes to stdout, and its beginning and end are held for the output."""
 
-import contextlib
 import functools
 import sys
 import threading
 from collections import deque
 
-from trainmaster.api.report import Assignment
 from trainmaster.logstream import LogStream
 from trainmaster_trainer.runtime.redaction import redact
 
-_KEEP_SECONDS = 3  # the storage may be what has failed
-_tail: deque[bytes] = deque(maxlen=2000)
+_HEAD_BYTES = 128 << 10  # a run's plan and warnings come first, and its fault last
+_TAIL_BYTES = 896 << 10
+_LINE_BYTES = 16 << 10
+
+
+class BoundedLog:
+    def __init__(self) -> None:
+        self._head, self._tail = bytearray(), deque[bytes]()
+        self._tail_bytes = self._left_out = 0
+        self._lock = threading.Lock()
+
+    def add(self, text: str) -> None:
+        if len(piece := text.encode(errors="replace")) > _LINE_BYTES:
+            piece = piece[:_LINE_BYTES].decode(errors="ignore").encode() + b" [cut]\n"
+        with self._lock:
+            if len(self._head) < _HEAD_BYTES - _LINE_BYTES:
+                self._head += piece
+                return
+            self._tail.append(piece)
+            self._tail_bytes += len(piece)
+            while self._tail_bytes > _TAIL_BYTES:
+                self._tail_bytes -= len(self._tail.popleft())
+                self._left_out += 1
+
+    def content(self) -> bytes:
+        with self._lock:
+            gap = f"[{self._left_out:,} lines are left out here]\n".encode() if self._left_out else b""
+            return b"".join((self._head, gap, *self._tail))
+
+
+held = BoundedLog()
 
 
 @functools.cache
@@ -20,18 +47,5 @@ def stream() -> LogStream:
 
 
 def log(text: str) -> None:
-    _tail.append((clean := redact(text)).encode(errors="replace"))
+    held.add(clean := redact(text))
     stream().write(clean)
-
-
-def keep_log(output: str, assignment: Assignment, node: int) -> None:
-    def write() -> None:
-        from trainmaster_trainer.storage.locations import locate
-
-        with contextlib.suppress(Exception):
-            folder = locate(output, assignment.volumes) / "logs"
-            folder.make_folder()
-            (folder / f"attempt-{assignment.attempt}-node-{node}.log").write(b"".join(_tail.copy()))
-
-    (writer := threading.Thread(target=write, daemon=True)).start()
-    writer.join(_KEEP_SECONDS)

@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -20,12 +21,13 @@ from trainmaster_trainer.runtime.failures import name_failure
 from trainmaster_trainer.runtime.processes import signal_when_parent_dies
 from trainmaster_trainer.runtime.redaction import redact
 from trainmaster_trainer.supervisor.failure_page import write_failure_page
-from trainmaster_trainer.supervisor.logs import keep_log, log, stream
+from trainmaster_trainer.supervisor.log_keeper import LogKeeper
+from trainmaster_trainer.supervisor.logs import held, log, stream
 from trainmaster_trainer.supervisor.node import Node
 from trainmaster_trainer.supervisor.server import serve
 
 
-def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
+def supervise(spec: Spec, assignment: Assignment, number: int, at_the_end: ExitStack) -> Outcome:
     nsys = None
     if assignment.preparation:  # one process does it, whatever the job's size
         spec = spec.model_copy(update={"resources": Resources(), "profiling": None})
@@ -40,16 +42,22 @@ def supervise(spec: Spec, assignment: Assignment, number: int) -> Outcome:
     if number == 0:
         serve(host, int(port), node.report)
     node.link.open(os.environ["MASTER_ADDR"], host, int(os.environ.get("TRAINMASTER_LINK_PORT", LINK_PORT)))
+    has_output = not assignment.preparation or (assignment.preparation.output and assignment.preparation.data)
+    keeper = LogKeeper(spec.output.location, assignment, number, node.has_locked_output) if has_output else None
     outcome = node.run()
     if nsys:
         nsys.publish()
-    if assignment.preparation and not assignment.preparation.output:
-        return outcome
-    if number == 0:
+    if number == 0 and (not assignment.preparation or assignment.preparation.output):
         write_failure_page(spec.output.location, assignment, outcome)
-    if outcome.cause.retry is Retry.COUNTED:
-        keep_log(spec.output.location, assignment, number)
+    if keeper and (keeper.has_begun or _deserves_a_log(outcome, node.has_locked_output())):
+        at_the_end.callback(keeper.finish)
     return outcome
+
+
+def _deserves_a_log(outcome: Outcome, has_locked_output: bool) -> bool:
+    """A job that is refused on its user's own terminal leaves no folder behind. Another run's is never touched."""
+    is_watched = "TRAINMASTER_PARENT_PID" in os.environ and outcome.cause.retry is not Retry.COUNTED
+    return outcome.cause is not Reason.OUTPUT_CONFLICT and (has_locked_output or not is_watched)
 
 
 def _as_admitted(spec: Spec, assignment: Assignment) -> tuple[Spec, Assignment]:
@@ -65,7 +73,7 @@ def _as_admitted(spec: Spec, assignment: Assignment) -> tuple[Spec, Assignment]:
     return spec, assignment
 
 
-def _run() -> Outcome:
+def _run(at_the_end: ExitStack) -> Outcome:
     try:
         assignment = Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
         spec = Spec.model_validate(assignment.spec)
@@ -78,7 +86,7 @@ def _run() -> Outcome:
     with tempfile.TemporaryDirectory(prefix="trainmaster-", ignore_cleanup_errors=True) as scratch:
         os.environ[SCRATCH_VARIABLE] = scratch
         try:
-            return supervise(*_as_admitted(spec, assignment), int(os.environ["PET_NODE_RANK"]))
+            return supervise(*_as_admitted(spec, assignment), int(os.environ["PET_NODE_RANK"]), at_the_end)
         except (Failure, OSError) as error:
             failure = name_failure(error)
             return Outcome.of(failure.reason, failure.message)
@@ -89,11 +97,12 @@ def main() -> None:
         sys.exit("This is the main process of a training pod. To train on this machine, use `trainmaster run`.")
     if "TRAINMASTER_PARENT_PID" in os.environ:
         signal_when_parent_dies(signal.SIGTERM)
-    outcome = _run()
-    outcome.message = redact(outcome.message)
-    Path(os.environ.get("TRAINMASTER_OUTCOME_FILE", "/dev/termination-log")).write_bytes(outcome.encode())
-    if "TRAINMASTER_PARENT_PID" not in os.environ:  # `trainmaster run` prints the root cause itself
-        log(f"{outcome.reason}: {outcome.message}\n")
+    with ExitStack() as at_the_end:  # the outcome comes before the log's last copy: the grace period may be running out
+        outcome = _run(at_the_end)
+        outcome.message = redact(outcome.message)
+        Path(os.environ.get("TRAINMASTER_OUTCOME_FILE", "/dev/termination-log")).write_bytes(outcome.encode())
+        # `trainmaster run` prints the root cause itself.
+        (held.add if "TRAINMASTER_PARENT_PID" in os.environ else log)(f"{outcome.reason}: {outcome.message}\n")
     stream().drain()
     # Kubernetes would take an early stop with exit code 0 for a success.
     sys.exit(0 if outcome.cause.is_success else 1)

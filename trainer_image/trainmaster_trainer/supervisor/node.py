@@ -59,6 +59,10 @@ class Node:
     def ask_to_stop(self) -> None:
         self._events.put("stop")
 
+    def has_locked_output(self) -> bool:
+        """The ranks go on to the data only once they have."""
+        return any(rank.report.stage not in ("Connecting", "Downloading") for rank in self._ranks)
+
     def report(self) -> Report:
         own = self._ranks[0].report if self._ranks else Report()
         spent = dict(self._spent + Counter(own.stage_seconds)) | {"starting": 0}
