@@ -48,6 +48,14 @@ def _override(document: Json, setting: str) -> None:
         raise InvalidManifest(f"--set {path}: {error}") from error
 
 
+def with_settings(document: Json, settings: Sequence[str]) -> Json:
+    """A copy, after each `PATH=VALUE`."""
+    document = _as_stored(document)
+    for setting in settings:
+        _override(document, setting)
+    return _as_stored(document)
+
+
 def validate_job(document: Json) -> TrainingJob:
     try:
         job = TrainingJob.model_validate(_as_stored(document), by_alias=True, by_name=False)

@@ -5,10 +5,17 @@ from collections.abc import Iterable
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import LiteralScalarString
 
 from trainmaster.api.base import Json
 
 _ONE_LINE = 90  # characters of a value that is still easier to read unfolded
+
+
+def _lists_sections(value: object) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(each, dict) for each in value)
+    return isinstance(value, dict) and any(map(_lists_sections, value.values()))
 
 
 def _styled(value: object) -> object:
@@ -17,8 +24,9 @@ def _styled(value: object) -> object:
     elif isinstance(value, list):
         styled = CommentedSeq(map(_styled, value))
     else:
-        return value
-    if len(str(value)) <= _ONE_LINE:
+        is_script = isinstance(value, str) and value.endswith("\n") and value.replace("\n", "").isprintable()
+        return LiteralScalarString(value) if is_script and len(str(value)) > _ONE_LINE else value
+    if len(str(value)) <= _ONE_LINE and not _lists_sections(value):
         styled.fa.set_flow_style()
     return styled
 

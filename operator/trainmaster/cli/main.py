@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from trainmaster.cli import cluster, compare, importing, plan, render, run, tools
+from trainmaster.cli import cluster, compare, deploy, generate, importing, init, plan, render, run, tools
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for commands in (importing, render, run, plan, tools, compare, cluster):
+for commands in (init, importing, plan, run, tools, generate, compare, render, deploy, cluster):
     app.add_typer(commands.app)
 
 

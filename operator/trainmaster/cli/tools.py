@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Annotated, Any
 
@@ -33,14 +34,20 @@ from trainmaster.cli.pictures import picture
 app = typer.Typer()
 
 
-def call_tool(tool: str, *arguments: object) -> Any:
-    require_extra("trainer", "torch", "transformers")
+@contextmanager
+def explained() -> Iterator[None]:
     try:
-        return entry_points(group="trainmaster.tools")[tool].load()(*arguments)
+        yield
     except Failure as failure:
         fail_with(failure)
     except OSError as error:
         fail(str(error))
+
+
+def call_tool(tool: str, *arguments: object) -> Any:
+    require_extra("trainer", "torch", "transformers")
+    with explained():
+        return entry_points(group="trainmaster.tools")[tool].load()(*arguments)
 
 
 @app.command()
@@ -122,19 +129,6 @@ def _summary(found: Json) -> Iterator[str]:
         yield f"Unused columns: {', '.join(found['unusedColumns'])}"
     yield from (f"Left out: {name} ({reason})" for name, reason in list(found["leftOut"].items())[:50])
     yield from (f"Warning: {text}" for text in found["warnings"])
-
-
-@app.command()
-def generate(
-    output: Annotated[str, typer.Argument(metavar="OUTPUT_DIR", help="A job's output.location, or a model's folder.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or a row as JSON without its answer.")],
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the learned prompts to use.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
-    step: Annotated[int | None, typer.Option(min=1, help="Use that step's checkpoint.")] = None,
-    volumes: Volumes = None,
-) -> None:
-    """Try a finished job's result. The prompt is framed as the training rows were, and decoding is greedy."""
-    typer.echo(printable(call_tool("generate", output, prompt, task, max_tokens, read_volumes(volumes, []), step)))
 
 
 @app.command()

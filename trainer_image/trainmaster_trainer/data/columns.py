@@ -26,7 +26,7 @@ _A_VERDICT = re.compile(r"correct|valid|verified|accepted|approved|passed|good|d
 _MEDIA = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|wav|mp[34]|flac|ogg|pdf)$", re.IGNORECASE)
 _MOST_WORDS = 30  # of a value that only describes a row
 
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "prompt": ("question", "query", "problem", "instruction", "input", "inputs"),
     "completion": ("answer", "response", "solution", "output", "target", "targets", "summary"),
     "system": ("system_prompt", "system_message"),
@@ -77,7 +77,7 @@ def suggested_mapping(row: Row, wanted: Iterable[str], among: Iterable[str]) -> 
     """As YAML, with what is mapped already. Empty if no column has a usual name."""
     free, mapping = {column_key(name): name for name in among}, dict[str, str]()
     for ours in (ours for ours in wanted if not row.has(ours)):
-        names = _USUAL_NAMES["completion" if ours == "output" else ours]
+        names = USUAL_NAMES["completion" if ours == "output" else ours]
         if key := next((key for key in names if key in free), None):
             mapping[ours] = free.pop(key)
     pairs = ", ".join(f"{ours}: {_in_yaml(theirs)}" for ours, theirs in (row.columns.mapping | mapping).items())

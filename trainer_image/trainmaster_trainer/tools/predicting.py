@@ -63,32 +63,37 @@ def _classes(logits: torch.Tensor, labels: list[str], problem: str | None) -> st
     )
 
 
-@torch.no_grad()
-def predict(spec: Spec, run: RunRecord, volumes: dict[str, str], folder: Path, prompt: str) -> str:
-    pooling = Pooling.read(ModelFiles("OUTPUT", str(folder), {})) if spec.kind.embeds else None
-    labels = [] if pooling else json.loads((folder / "labels.json").read_text())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    if (folder / "config.json").exists():
-        model = load_model(folder, "AutoModel" if pooling else "AutoModelForSequenceClassification")
-    else:
-        model = load_base(spec, run, volumes, folder, len(labels), pooling)
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    row = read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
-    limit = position_limit(model.config.get_text_config())
-    described = ModelDescription(model.config, tokenizer, None, limit, pooling=pooling)
-    if pooling:
-        return _embedding(model, described, row)
-    if not spec.kind.has_classes:
-        options: Any = {
-            "template_options": spec.data.format_options,
-            "reads_control_tokens": spec.data.special_tokens == "control",
-        }
-        return _reward(model, replace(described, **options), row, "chat" in run.formats)
-    inputs = tokenizer(
-        *texts_of(row), truncation=True, max_length=spec.training.sequence_length or limit, return_tensors="pt"
-    )
-    return _classes(
-        model(**inputs.to(model.device)).logits[0].float(),
-        labels,
-        run.from_rows.problem_type if run.from_rows else None,
-    )
+class Predictor:
+    def __init__(self, spec: Spec, run: RunRecord, volumes: dict[str, str], folder: Path) -> None:
+        pooling = Pooling.read(ModelFiles("OUTPUT", str(folder), {})) if spec.kind.embeds else None
+        labels = [] if pooling else json.loads((folder / "labels.json").read_text())
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        if (folder / "config.json").exists():
+            model = load_model(folder, "AutoModel" if pooling else "AutoModelForSequenceClassification")
+        else:
+            model = load_base(spec, run, volumes, folder, len(labels), pooling)
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        self._spec, self._run, self._labels, self._model = spec, run, labels, model
+        self._described = replace(
+            ModelDescription(model.config, tokenizer, None, position_limit(model.config.get_text_config())),
+            pooling=pooling,
+            template_options=spec.data.format_options,
+            reads_control_tokens=spec.data.special_tokens == "control",
+        )
+
+    @torch.no_grad()
+    def __call__(self, prompt: str | Row) -> str:
+        spec, model, described, from_rows = self._spec, self._model, self._described, self._run.from_rows
+        row = (
+            prompt
+            if isinstance(prompt, Row)
+            else read_prompt_row(prompt) or Row({"text": prompt}, "PROMPT", Columns({}))
+        )
+        if described.pooling:
+            return _embedding(model, described, row)
+        if not spec.kind.has_classes:
+            return _reward(model, described, row, "chat" in self._run.formats)
+        most = spec.training.sequence_length or described.sequence_length
+        inputs = described.tokenizer(*texts_of(row), truncation=True, max_length=most, return_tensors="pt")
+        logits = model(**inputs.to(model.device)).logits[0].float()
+        return _classes(logits, self._labels, from_rows.problem_type if from_rows else None)

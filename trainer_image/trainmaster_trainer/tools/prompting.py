@@ -30,40 +30,49 @@ def _with_images(model: ModelDescription, row: Row, folder: Path) -> tuple[Row, 
     """The user of a command may name any file of their own."""
     if not model.image_processor:
         return row, None
-    paths = ImagePaths(StoragePath(str(Path.cwd()), "."), (StoragePath("/", ""),))
+    paths = row.image_paths or ImagePaths(StoragePath(str(Path.cwd()), "."), (StoragePath("/", ""),))
     (row,) = ImageReader(model.image_processor, False).marked([replace(row, image_paths=paths)], ImageWriter(folder))
     return row, ImageLibrary(model.image_processor, [folder], model.config.vision_config, 1) if row.images else None
 
 
 def prompt_tokens(
-    model: ModelDescription, prompt: str, row_format: Any, folder: Path
+    model: ModelDescription, prompt: str | Row, row_format: Any, folder: Path
 ) -> tuple[list[int], ImageLibrary | None]:
     """With the prompt's images, which are copied into the empty `folder`."""
-    row, images = read_prompt_row(prompt), None
-    if row:
-        row, images = _with_images(model, row, folder)
-        if not images and any(row.get(column) for column in ("image", "images")):
-            raise row.error("it has an image, and this model reads only text. Leave that out.")
-    return _tokens(model, prompt, row, row_format), images
-
-
-def _tokens(model: ModelDescription, prompt: str, row: Row | None, row_format: Any) -> list[int]:
-    tokenizer = model.tokenizer
-    if row_format == "chat":
-        if row and row.has("prompt"):
-            row = replace(row, values=row.values | {"messages": as_turns(row.nested("prompt"), "user")})
-        if not (row and any(row.has(*columns) for columns in shapes_of("chat"))):
-            row = Row({"messages": as_turns(prompt, "user")}, "PROMPT", Columns({}))
-        if not (chat := read_chat(row, Style())).messages:
-            raise row.error("it has no message.")
-        return ChatTokenizer(model).prompt(row, chat)
-    if row_format == "alpaca":
-        prompt = prompt_of(row or Row({"instruction": prompt}, "PROMPT", Columns({})), "alpaca", Style())
-    elif row and (row_format == "squad" or (row_format == "prompt-completion" and row.has("prompt"))):
-        prompt = prompt_of(row, row_format, Style())
-    opening, (tokens,) = (
-        opening_tokens(tokenizer),
-        encode(tokenizer, [expanded(row, prompt, model.image_processor) if row else prompt]),
+    row, images = _with_images(
+        model, Row({"text": prompt}, "PROMPT", Columns({})) if isinstance(prompt, str) else prompt, folder
     )
-    tokens = with_keys(row, tokens, [prompt], model.image_processor) if row else tokens
+    if not images and any(row.get(column) for column in ("image", "images")):
+        raise row.error("it has an image, and this model reads only text. Leave that out.")
+    return (_chat_tokens(model, row) if row_format == "chat" else _plain_tokens(model, row, row_format)), images
+
+
+def _asked(row: Row) -> str:
+    """The column that holds the prompt, for a row that is not in the model's own format."""
+    if column := next((each for each in ("prompt", "instruction", "text", "question") if row.has(each)), None):
+        return column
+    raise row.error(f"none of its columns ({', '.join(row.values)[:400]}) holds a prompt. Call that one prompt.")
+
+
+def _chat_tokens(model: ModelDescription, row: Row) -> list[int]:
+    if row.has("prompt") or not any(row.has(*columns) for columns in shapes_of("chat")):
+        asked = row.nested("prompt") if row.has("prompt") else row.text(_asked(row))
+        asked = "\n".join(filter(None, (asked, row.text("input")))) if row.has("instruction", "input") else asked
+        row = replace(row, values=row.values | {"messages": as_turns(asked, "user")})
+    messages = (chat := read_chat(row, Style())).messages
+    # A held-out row still has its answer.
+    if not (messages := messages[:-1] if messages and messages[-1].role == "assistant" else messages):
+        raise row.error("it has no message to answer.")
+    return ChatTokenizer(model).prompt(row, replace(chat, messages=messages))
+
+
+def _plain_tokens(model: ModelDescription, row: Row, row_format: Any) -> list[int]:
+    if row_format == "squad" and row.has("question"):
+        text = prompt_of(row, "squad", Style())
+    else:
+        column, row_format = ("instruction", "alpaca") if row_format == "alpaca" else ("prompt", "prompt-completion")
+        own = row if row.has(column) else replace(row, values=row.values | {column: row.text(_asked(row))})
+        text = prompt_of(own, row_format, Style())
+    (tokens,) = encode(model.tokenizer, [expanded(row, text, model.image_processor)])
+    tokens, opening = with_keys(row, tokens, [text], model.image_processor), opening_tokens(model.tokenizer)
     return tokens if tokens[:1] == opening else opening + tokens

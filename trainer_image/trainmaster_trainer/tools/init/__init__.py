@@ -1,0 +1,1 @@
+"""`trainmaster init`: from a data set to a manifest."""
