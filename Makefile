@@ -11,7 +11,7 @@ GPU_PYTHON ?= $(BIN)/python
 GPU_VENV := .venv-cuda-$(TORCH)
 GPU_TESTS ?= not acceptance
 
-.PHONY: quickstart test test-fast test-gpu-path acceptance gpu-kit lint format generate lock images
+.PHONY: quickstart test test-fast test-gpu-path acceptance gpu-kit lint format generate lock images publish
 
 quickstart: .venv/.trainer
 	$(BIN)/trainmaster run examples/quickstart/job.yaml
@@ -55,8 +55,20 @@ images:
 	$(BUILD) $(BUILD_FLAGS) $(if $(TRAINER_BASE),--build-arg BASE_IMAGE=$(TRAINER_BASE)) \
 		-f trainer_image/Dockerfile -t $(REGISTRY)trainmaster-trainer:$(VERSION) .
 
+# The chart goes last, so that it never names an image that is not there.
+publish: .venv/.cli
+	$(BIN)/python -m tools.release '$(TAG)' '$(REGISTRY)' dist
+	$(MAKE) images
+	$(firstword $(BUILD)) push $(PUSH_FLAGS) $(REGISTRY)trainmaster-operator:$(VERSION)
+	$(firstword $(BUILD)) push $(PUSH_FLAGS) $(REGISTRY)trainmaster-trainer:$(VERSION)
+	helm push $(HELM_FLAGS) dist/trainmaster-$(VERSION).tgz oci://$(REGISTRY)charts
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/.cli: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
 
 .venv/.trainer: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[trainer]'
@@ -64,7 +76,7 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[operator,megatron,dev]'
-	touch $@ .venv/.trainer
+	touch $@ .venv/.trainer .venv/.cli
 
 $(GPU_VENV)/.ready: pyproject.toml constraints.txt | .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(GPU_PYTHON) $(GPU_VENV)
