@@ -60,10 +60,10 @@ def test_a_listing_goes_on_past_its_first_page(store):
 
 @on_stores("gs", "az", among=("gs", "az"))
 def test_the_folders_that_a_console_makes_are_no_files(store):
-    for key in ("made/", "made/empty/"):
+    for key in ("console/", "console/empty/"):
         store.files.pipe_file(f"test/{key}", b"")
-    store.files.pipe_file("test/made/a", b"1")
-    folder = store.at("made")
+    store.files.pipe_file("test/console/a", b"1")
+    folder = store.at("console")
     assert [(each.name, each.is_folder()) for each in folder.children()] == [("a", False), ("empty", True)]
     assert (folder.is_folder(), folder.sizes(), (folder / "empty").children()) == (True, {"a": 1}, [])
 
