@@ -126,6 +126,12 @@ def test_a_failed_pod_keeps_its_log_though_its_child_has_not_said_so_yet():
     assert not sim.settle(10).children, "the other pod still holds its GPUs"
 
 
+def test_a_job_that_finishes_after_a_readmission_keeps_its_logs():
+    sim = Simulation().start().suspend_child().end(0, 1, reason="Preempted").settle().resume_child().start()
+    sim.end(0, 1, reason="Completed", code=0).settle().settle(60)
+    assert (sim.status.phase, len(sim.children)) == ("Succeeded", 1)
+
+
 class Server:
     """With Kueue's webhook for some kinds."""
 

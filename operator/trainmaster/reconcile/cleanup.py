@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from trainmaster.api.status import Status
 from trainmaster.reconcile.model import Child, Observed
+from trainmaster.reconcile.queueing import since_last_start
 from trainmaster.reconcile.resizing import wants_spares
 
 # Peers of a finished pod usually exit by themselves, and then their logs can be kept.
@@ -32,7 +33,8 @@ def _is_kept(child: Child, status: Status, observed: Observed, expired: bool, no
         return False
     # A failed pod ends its child, but some kinds say so only once the other pods have gone.
     is_failing = any(pod.exit and pod.exit.code and not pod.is_leaving for pod in pods)
-    if not child.finished_at and (child.suspended or (any(pod.is_leaving for pod in pods) and not is_failing)):
+    is_losing_pods = any(pod.is_leaving for pod in since_last_start(last, pods))
+    if not child.finished_at and (child.suspended or (is_losing_pods and not is_failing)):
         return False
     settled = not any(pod.is_alive(now) for pod in pods) and (child.finished_at or len(pods) >= last.nodes)
     return bool(settled) or now < last.finished_at + SURVIVOR_WAIT
