@@ -1,5 +1,6 @@
 """What is particular to a JobSet, and the kind that `auto` takes in a queue."""
 
+import json
 import os
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tests.cluster.harness import OPERATOR_NAMESPACE
 from tests.cluster.jobs import SLEEP, labelled, manifest_of, reasons, say, scripted_job
 from tests.cluster.test_operator import ON_ATTEMPT_1
-from tests.cluster.test_queues import KUEUE, SUCCEED, queue, queued, says, workload_of  # noqa: F401 (a fixture)
+from tests.cluster.test_queues import KUEUE, SUCCEED, UNTIL_GO, queue, queued, says, workload_of  # noqa: F401 (a fixture)
 from tests.cluster.test_sites import set_quota
 from tests.support.jobs import merged
 from tests.support.marks import LAUNCHERS
@@ -49,6 +50,36 @@ def test_a_jobset_that_kueue_ignores_waits_and_says_so_until_kueue_manages_it(cl
         status = team.wait("by-default", lambda status: status["reason"] == "LauncherUnavailable")
         assert ("Add jobset.x-k8s.io/jobset" in status["message"], team.items("pods")) == (True, [])
     assert [reasons(team.finish(name)) for name in ("demo", "by-default")] == [["Completed"]] * 2
+
+
+def test_a_jobset_that_is_admitted_again_loses_its_first_flavors_nodes_and_keeps_its_place(cluster, team, outputs):
+    def offer(node):
+        """The two flavors have no label in common."""
+        cluster.kubectl("label", "--overwrite", "node", node, f"example.com/{node}=yes")
+        quotas = [{"name": name, "nominalQuota": "9G"} for name in ("cpu", "memory")]
+        groups = [{"coveredResources": ["cpu", "memory"], "flavors": [{"name": node, "resources": quotas}]}]
+        cluster.apply(
+            manifest_of(KUEUE, "ResourceFlavor", node, spec={"nodeLabels": {f"example.com/{node}": "yes"}}),
+            manifest_of(KUEUE, "ClusterQueue", team.name, spec={"namespaceSelector": {}, "resourceGroups": groups}),
+        )
+
+    def set_active(value):
+        team.kubectl("patch", "workload", workload, "--type=merge", "-p", json.dumps({"spec": {"active": value}}))
+
+    offer("node1")
+    team.apply(manifest_of(KUEUE, "LocalQueue", "research", spec={"clusterQueue": team.name}))
+    # It is admitted again while its pod is still stopping.
+    slow_to_stop = UNTIL_GO.replace("'exit 1'", "'touch /volumes/models/stopping; sleep 4; exit 1'")
+    team.apply(queued(slow_to_stop, "jobset", resources=SMALL))
+    team.finish("demo", "Running")
+    workload = workload_of(team)["metadata"]["name"]
+    offer("node2")
+    set_active(False)
+    wait_for((outputs / "stopping").exists)
+    set_active(True)
+    (outputs / "go").touch()
+    assert (reasons(team.finish("demo")), workload_of(team)["metadata"]["name"]) == (["Completed"], workload)
+    assert [pod["spec"]["nodeSelector"] for pod in team.items("pods")] == [{"example.com/node2": "yes"}]
 
 
 def test_what_keeps_a_jobset_from_its_pods_is_named(team):

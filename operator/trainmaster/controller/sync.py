@@ -17,6 +17,7 @@ from trainmaster.controller.deciding import Decider
 from trainmaster.controller.events import EventRecorder
 from trainmaster.controller.graph import JobGraph
 from trainmaster.controller.observe import read_child
+from trainmaster.controller.stale_job import renew_stale_job
 from trainmaster.reconcile.model import Child, Decision, Obstacle
 from trainmaster.reconcile.policy import Policy
 from trainmaster.reconcile.reconciler import note_operator_error
@@ -120,6 +121,8 @@ class Syncer:
             result.created = read_child(spares) if isinstance(spares, dict) else None
         if last:
             tell_size(self._kube, body["metadata"]["namespace"], decision.tell_size, last.nodes)
+        if live_attempt := decision.status.live_attempt:
+            renew_stale_job(self._kube, body["metadata"]["namespace"], live_attempt, observed, now)
         for event in decision.events:
             self._events.announce(body, event, now)
         return result

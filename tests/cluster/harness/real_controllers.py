@@ -46,20 +46,22 @@ def _wait_for_webhook(cluster, port):
     wait_for(lambda: cluster.run("bash", "-c", f"</dev/tcp/127.0.0.1/{port}", check=False).returncode == 0)
 
 
-def _start(cluster, command, namespace, service, secret, port, certificates, log):
+def _start(cluster, command, namespace, service, secret, port, folders, log):
     cluster.kubectl("create", "namespace", namespace)
     cluster.kubectl("create", "secret", "generic", secret, "-n", namespace)
     objects = list(_manifests(command[0].with_suffix(".yaml"), namespace, service, port))
     cluster.kubectl("create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
     cluster.wait_for_crds()
-    certificates.mkdir(parents=True, exist_ok=True)
-    for stale in certificates.iterdir():
-        stale.unlink()
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in folder.iterdir():
+            stale.unlink()
     process = _spawn(cluster, command, namespace, log)
     # Each makes its own certificate, and waits for a kubelet to mount it.
     files = wait_for(lambda: cluster.get("-n", namespace, "secret", secret).get("data"))
-    for name in ("tls.key", "tls.crt"):
-        (certificates / name).write_bytes(base64.b64decode(files[name]))
+    for folder in folders:
+        for name in ("tls.key", "tls.crt"):
+            (folder / name).write_bytes(base64.b64decode(files[name]))
     _wait_for_webhook(cluster, port)
     return process
 
@@ -71,15 +73,12 @@ def _start_jobset(cluster, folder, state):
         "webhook": {"host": "127.0.0.1", "port": 9445, "certDir": str(state / "jobset")},
     }
     (state / "jobset.json").write_text(json.dumps(configuration))
-    # It serves from its certDir, but waits until the default folder has a certificate.
-    _DEFAULT_CERTIFICATES.mkdir(parents=True, exist_ok=True)
-    (_DEFAULT_CERTIFICATES / "tls.crt").touch()
     options = ["--metrics-bind-address=0", "--health-probe-bind-address=0", "--leader-elect=false"]
     _start(
         cluster,
         [folder / "jobset", *options, f"--config={state}/jobset.json"],
         "jobset-system", "jobset-webhook-service", "jobset-webhook-server-cert", 9445,
-        state / "jobset",
+        [state / "jobset", _DEFAULT_CERTIFICATES],  # it serves from the first, but waits for the second
         state / "log/jobset.log",
     )  # fmt: skip
 
@@ -95,18 +94,18 @@ def _start_kubeflow(cluster, folder, state):
         cluster,
         [folder / "training-operator", *options, f"--pytorch-init-container-template-file={state}/init.json"],
         "kubeflow", "training-operator", "training-operator-webhook-cert", 9443,
-        _DEFAULT_CERTIFICATES,
+        [_DEFAULT_CERTIFICATES],
         state / "log/kubeflow.log",
     )  # fmt: skip
 
 
 def install_real_controllers(cluster, folder, state):
     """Returns a function that turns off Kueue's integrations for the given launchers, and turns on the others."""
+    _start_jobset(cluster, folder, state)  # first, since Kubeflow goes on reading the default folder
     if (folder / "training-operator").exists():
         _start_kubeflow(cluster, folder, state)
     else:
         install_kubeflow_stand_in(cluster)
-    _start_jobset(cluster, folder, state)
     configuration = {
         "apiVersion": "config.kueue.x-k8s.io/v1beta2",
         "kind": "Configuration",
@@ -128,7 +127,7 @@ def install_real_controllers(cluster, folder, state):
         cluster,
         command,
         "kueue-system", "kueue-webhook-service", "kueue-webhook-server-cert", 9444,
-        state / "kueue",
+        [state / "kueue"],
         state / "log/kueue.log",
     )  # fmt: skip
 
