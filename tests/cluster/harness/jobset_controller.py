@@ -72,7 +72,8 @@ def create(kube, jobset, resource, body, reason):
     except api.ApiError as error:
         about = {key: jobset["metadata"][key] for key in ("name", "namespace", "uid")}
         event = {"metadata": {"name": about["name"], "namespace": about["namespace"]}, "involvedObject": about}
-        kube.create(api.EVENTS, event | {"reason": reason, "message": error.message})
+        with contextlib.suppress(api.ApiError):  # its namespace may be going
+            kube.create(api.EVENTS, event | {"reason": reason, "message": error.message})
         return False
     return True
 
