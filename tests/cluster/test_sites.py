@@ -72,7 +72,7 @@ def test_a_dead_webhook_shows_in_status_and_the_job_starts_when_it_is_gone(clust
     hook = {
         "name": "dead.example.com",
         "clientConfig": {"url": "https://127.0.0.1:1/validate"},
-        "rules": [{"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": [f"{launcher}s"]}],
+        "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": [f"{launcher}s"]}],
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": team.name}},
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],
