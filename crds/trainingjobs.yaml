@@ -2931,6 +2931,24 @@ spec:
                   type: string
                 type: array
                 description: Nodes that failed twice. New pods go elsewhere if they can.
+              podIdentity:
+                description: What the last attempt's pods ran as. `trainmaster logs` reads the output as the same.
+                properties:
+                  image:
+                    description: The trainer image.
+                    type: string
+                  spec:
+                    description: The pods' service account, pull secrets and user.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  labels:
+                    description: Those that give a pod its cloud identity.
+                    type: object
+                    additionalProperties:
+                      type: string
+                required:
+                - image
+                type: object
               finishedAt:
                 format: date-time
                 type: string
