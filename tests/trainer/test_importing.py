@@ -1,15 +1,21 @@
 """An imported config trains as plain transformers does on the tokens that the other tool would build."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
+import trl
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support import reference
 from tests.support.jobs import merged, write_rows
 from trainmaster.api.documents import load_documents
+from trainmaster.importing import templates
 from trainmaster.importing.draft import Options
 from trainmaster.importing.llama_factory.formats import FORMATS
+from trainmaster.importing.llama_factory.v1.data import FAMILIES
 from trainmaster.importing.translate import translate
 
 EOS = "<|endoftext|>"
@@ -23,7 +29,7 @@ RECIPE = {"learning_rate": "1e-2", "max_steps": 3, "gradient_accumulation_steps"
 
 def imported(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    spec = load_documents(translate(folder / "config.json", Options()), "manifest")[0]["spec"]
+    spec = load_documents(translate(folder / "config.json", Options()).manifest, "manifest")[0]["spec"]
     return {section: value for section, value in spec.items() if section != "output"}
 
 
@@ -103,3 +109,47 @@ def test_each_template_trains_on_the_answers_through_their_stop_tokens(preview, 
     spec = factory_config(tmp_path, data, [{"conversations": turns}], {"formatting": "sharegpt"}, **keys)
     shown = preview(**merged(spec, {"training": {"sequenceLength": 512}}))
     assert [turn.removeprefix("<think>\n\n</think>\n\n") for turn in shown.turns] == [answer.format("b")] * 2
+
+
+def test_v1s_alpaca_rows_go_through_the_given_template(preview, data, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{key: row[key] for key in ("instruction", "input", "output")} for row in ROWS])
+    (tmp_path / "sets.yaml").write_text("rows: {path: rows.jsonl, source: local, converter: alpaca}")
+    config = {"model": str(data / "llama"), "train_dataset": "sets.yaml", "cutoff_len": 256}
+    spec = imported(tmp_path, config | {"custom_chat_template": templates.jinja(FORMATS["default"])})
+    assert {text for text, _ in preview(**spec).pairs} == {
+        f"Human: {row['instruction']}{row['input']}{EOS}\nAssistant:{row['output']}{EOS}" for row in ROWS
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "published"),
+    [
+        ("Qwen2.5-7B-Instruct", "qwen2_5"),
+        ("Qwen3-0.6B", "qwen3"),
+        ("Qwen3-4B-Instruct-2507", "qwen3_instruct_2507"),
+        ("Qwen3.5-0.8B", "qwen3_5_nothink"),
+        ("Qwen3.5-35B-A3B", "qwen3_5_think"),
+    ],
+)
+def test_a_known_family_gives_the_text_of_its_publishers_template(model, published):
+    (form,) = (form for names, form in FAMILIES.items() if re.fullmatch(names, f"Qwen/{model}"))
+    theirs = (Path(trl.__file__).parent / "chat_templates" / f"{published}.jinja").read_text()
+    chat = [{"role": "user", "content": " Name a\nriver. "}, {"role": "assistant", "content": "The Nile. "}]
+    for turns, asks in ((chat, False), (chat[:1], True)):
+        ours, expected = (
+            render_jinja_template([turns], chat_template=text, add_generation_prompt=asks, enable_thinking=False)[0]
+            for text in (templates.jinja(form, thinking=False), theirs)
+        )
+        assert ours == expected
+
+
+@pytest.mark.parametrize("system", ["", "Be brief."])
+def test_axolotls_rated_answers_get_its_format(preview, data, tmp_path, system):
+    rows = [{"question": "a", "completion": said, "label": said == "b", "system": system} for said in "bc"]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    config = {"base_model": str(data / "llama"), "rl": "kto", "tokens": ["<|im_end|>"]}
+    spec = imported(tmp_path, config | RECIPE | {"datasets": [{"path": "rows.jsonl", "type": "chatml.intel"}]})
+    prompt = f"<|im_start|>system\n{system}<|im_end|>\n" * bool(system) + "<|im_start|>user\na<|im_end|>\n"
+    assert {text for text, _ in preview(**spec).pairs} == {
+        f"{prompt}<|im_start|>assistant\n{said}<|im_end|>" for said in "bc"
+    }

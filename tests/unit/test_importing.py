@@ -22,6 +22,8 @@ AXOLOTL = {
     "learning_rate": 2e-4,
 }
 FACTORY = {"model_name_or_path": "Qwen/Qwen2.5-0.5B", "do_train": True, "dataset": "talks", "template": "llama3"}
+V1 = {"model": "Qwen/Qwen3-0.6B", "train_dataset": "data/one.jsonl"}
+V1_MIX = V1 | {"train_dataset": "data/mix.yaml", "max_steps": 5}
 LORA = {"adapter": "lora", "lora_r": 8, "lora_alpha": 4, "lora_target_linear": True}
 CHATS = {"datasets": [{"path": "org/rows", "type": "chat_template"}]}
 PAIRS = {"rl": "dpo", "datasets": [{"path": "org/rows", "type": "chat_template.default"}]}
@@ -44,6 +46,15 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(CATALOGUE))
     write_rows(tmp_path / "data/three.jsonl", [{"instruction": "a", "input": "b", "output": "c", "system": "d"}] * 3)
+    turns = [{"role": role, "content": [{"type": "text", "value": "a"}]} for role in ("user", "assistant")]
+    write_rows(tmp_path / "data/one.jsonl", [{"messages": turns}])
+    write_rows(tmp_path / "data/two.jsonl", [{"messages": turns * 2}])
+    write_rows(tmp_path / "data/seen.jsonl", [{"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}])
+    write_rows(tmp_path / "data/plain.jsonl", [{"instruction": "a", "input": "b", "output": "c"}] * 3)
+    write_rows(tmp_path / "data/liked.jsonl", [{"question": "a", "completion": "b", "label": True}])
+    (tmp_path / "data/hub.yaml").write_text("rows: {path: org/rows, converter: alpaca}")
+    plain = {"path": "data/plain.jsonl", "source": "local", "converter": "alpaca"}
+    (tmp_path / "data/mix.yaml").write_text(json.dumps({"all": plain, "some": plain | {"size": 2}}))
     return tmp_path
 
 
@@ -98,6 +109,24 @@ def test_llama_factorys_defaults_are_written_out():
         "warmupSteps": 0,
         "betas": [0.9, 0.999],
         "weightDecay": 0,
+    }
+
+
+def test_v1s_defaults_are_written_out():
+    spec = imported(V1 | {"peft_config": {"name": "lora", "r": 4}})
+    assert spec["lora"] == {"rank": 4, "alpha": 16, "dropout": 0.05}
+    assert spec["data"] == {
+        "train": [{"source": "data/one.jsonl"}],
+        "overlong": "truncate",
+        "formatOptions": {"enable_thinking": False},
+    }
+    assert spec["training"] == {"epochs": 3, "globalBatchSize": 1, "sequenceLength": 2048, "precision": "bf16-mixed"}
+    assert spec["optimizer"] == {
+        "learningRate": 1e-4,
+        "schedule": "constant",
+        "warmupSteps": 0,
+        "betas": [0.9, 0.999],
+        "weightDecay": 0.01,
     }
 
 
@@ -159,6 +188,20 @@ TRANSLATIONS = [
         {"preference.desirableWeight": 1, "data.train.0.columns.label": "liked"},
     ),
     (FACTORY | {"dataset": "pictures", "template": "qwen2_vl"}, {"model.imageProcessor.max_pixels": 589824}),
+    (AXOLOTL | {"eta_min": 1e-5, "adam_eps": 1}, {"optimizer.minLearningRate": 0, "optimizer.epsilon": None}),
+    (
+        AXOLOTL | {"rl": "kto", "datasets": [{"path": "data/liked.jsonl", "type": "chatml.intel"}]},
+        {"data.train.0.columns": {"prompt": "question", "system": "question"}},
+    ),
+    (V1_MIX, {"data.train.0.weight": 3, "data.train.1.weight": 2, "data.formatOptions": None}),
+    (V1 | {"bf16": True, "global_batch_size": 6}, {"training.precision": "fp32", "training.globalBatchSize": 6}),
+    (V1 | {"dist_config": {"name": "fsdp2"}}, {"training.precision": "bf16-mixed"}),
+    (
+        V1 | {"dist_config": {"name": "deepspeed", "config_file": {"bf16": {"enabled": False}}}},
+        {"training.precision": "fp32"},
+    ),
+    (V1 | {"optim_config": {"name": "muon", "wd": 0.2}}, {"optimizer.name": "muon", "optimizer.weightDecay": 0.2}),
+    (V1 | {"peft_config": {"name": "lora"}, "quant_config": {"name": "bnb"}}, {"lora.quantize": "nf4"}),
 ]
 
 
@@ -207,11 +250,36 @@ def entry(**keys):
         (FACTORY | {"dataset": "pairs"}, {"dataset[pairs].ranking"}),
         (FACTORY | {"dataset": "calls"}, {"dataset[calls].columns.tools"}),
         (FACTORY | {"dataset": "past"}, {"dataset[past].columns.history"}),
+        (AXOLOTL | entry(path="abfs://rows@account.dfs.core.windows.net/a.json"), {"datasets[0].path"}),
+        (AXOLOTL | {"rl": "kto"} | entry(type="llama3.ultra"), {"datasets[0].type"}),
+        (V1 | {"train_dataset": "data/hub.yaml"}, {"train_dataset[rows].converter"}),
+        (V1_MIX | {"max_steps": 6}, {"train_dataset[some].size"}),
+        (V1_MIX | {"model": "org/unheard"}, {"custom_chat_template"}),
+        (V1 | {"train_dataset": "data/two.jsonl", "max_steps": 5}, {"train_dataset.path"}),
+        (V1 | {"train_dataset": "data/seen.jsonl"}, {"train_dataset.path"}),
+        (V1 | {"train_dataset": "data/plain.jsonl"}, {"train_dataset.converter"}),
+        (V1 | {"batching_strategy": "dynamic_batching", "model_class": "cls"}, {"batching_strategy", "model_class"}),
+        (V1 | {"peft_config": {"name": "freeze"}}, {"peft_config.name"}),
+        (V1 | {"optim_config": {"name": "muon", "momentum": 0.9}}, {"optim_config.momentum"}),
     ],
 )
 def test_all_offending_keys_are_refused_at_once(config, keys):
     keys = keys or config.keys() - {*AXOLOTL, *FACTORY}
     assert refused(config) == keys
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("s3", "s3"), ("gs", "gs"), ("gcs", "gs"), ("az", "az"), ("abfs", "az")])
+def test_rows_may_be_in_a_bucket(theirs, ours):
+    spec = imported(AXOLOTL | entry(path=f"{theirs}://rows/a.jsonl"))
+    assert spec["data"]["train"][0]["source"] == f"{ours}://rows/a.jsonl"
+
+
+def test_what_differs_and_what_to_fill_in_are_on_stderr_too():
+    done = run(AXOLOTL | {"sample_packing": True})
+    assert all(f"# {line}\n" in done.stdout for line in done.stderr.splitlines())
+    assert "--row-tokens N" in done.stderr
+    assert "sample_packing: a step has 8 rows" in done.stderr
+    assert "Translated" not in done.stderr
 
 
 def test_a_key_that_is_off_or_empty_is_not_refused():

@@ -33,8 +33,11 @@ def import_config(
     if gpu and gpu not in CARDS:
         fail(f"--gpu: choose one of {', '.join(CARDS)}.", INVALID)
     try:
-        typer.echo(translate(file, Options(gpus, gpu, row_tokens)), nl=False)
+        imported = translate(file, Options(gpus, gpu, row_tokens))
     except Refused as refusal:
         fail(f"{file} cannot be imported as it is.\n{refusal}", INVALID)
     except InvalidManifest as problem:
         fail(str(problem), INVALID)
+    typer.echo(imported.manifest, nl=False)
+    for line in imported.warnings:  # the manifest often goes to a file or to kubectl, where nobody reads it
+        typer.echo(line, err=True)

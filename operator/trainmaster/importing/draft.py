@@ -59,21 +59,23 @@ class Draft:
             value = (value or {}).get(name)
         return value
 
+    def warnings(self) -> Iterator[str]:
+        """What must not be missed."""
+        yield from _section("To fill in or check", list(dict.fromkeys(self.to_check)))
+        yield from _section("Not quite the same here", [f"{key}: {how}" for key, how in self.differences.items()])
+
     def comments(self) -> Iterator[str]:
         reasons = dict.fromkeys(self.not_needed.values())
         grouped = [(why, [key for key, own in self.not_needed.items() if own == why]) for why in reasons]
         translated = [key for key in self.read if key not in self.not_needed and key not in self.differences]
-        sections = {
-            "To fill in or check": list(dict.fromkeys(self.to_check)),
-            "Not quite the same here": [f"{key}: {how}" for key, how in self.differences.items()],
-            "Its defaults, written out": [", ".join(self.defaults)],
-            "Not needed here": [f"{', '.join(keys)} ({why})" for why, keys in grouped],
-            "Translated": [", ".join(translated)],
-        }
-        for title, entries in sections.items():
-            if any(entries):
-                yield f"{title}:"
-            for entry in entries:
-                yield from textwrap.wrap(
-                    entry, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
-                )
+        yield from self.warnings()
+        yield from _section("Its defaults, written out", [", ".join(self.defaults)])
+        yield from _section("Not needed here", [f"{', '.join(keys)} ({why})" for why, keys in grouped])
+        yield from _section("Translated", [", ".join(translated)])
+
+
+def _section(title: str, entries: list[str]) -> Iterator[str]:
+    if any(entries):
+        yield f"{title}:"
+    for entry in entries:
+        yield from textwrap.wrap(entry, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest, load_documents
+from trainmaster.api.locations import BUCKET_FORMS, BUCKET_SCHEMES
 from trainmaster.api.manifest import MAX_MANIFEST_BYTES
 from trainmaster.importing.keys import Keys
 
 DATA_FILE = re.compile(r"\.(jsonl?|csv|tsv|parquet|arrow|txt|gz|zst)$")
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]]*")
+_OTHER_SPELLINGS = {"gcs": "gs", "abfs": "az"}
 _SAMPLE = 32 << 20  # characters
 
 
@@ -50,10 +52,14 @@ def local(path: Path | str) -> str:
 
 def location(keys: Keys, key: str, name: str) -> str:
     """As in both tools, a name is on the hub unless there is such a file or folder."""
-    if re.match(r"s3://[^@?]+$", name):
-        return name
-    if "://" in name:
-        keys.refuse(key, "only the hub, S3 and files are read. Download it, and give its path.")
+    scheme, is_url, rest = name.partition("://")
+    if is_url:
+        scheme = _OTHER_SPELLINGS.get(scheme, scheme)
+        if scheme in BUCKET_SCHEMES and re.fullmatch(r"[^@?]+", rest):  # an account or a token has no place in ours
+            if scheme == "az":
+                keys.draft.to_check.append("az://: name the storage account in env, as AZURE_STORAGE_ACCOUNT_NAME.")
+            return f"{scheme}://{rest}"
+        keys.refuse(key, f"only the hub, files and buckets are read. Give a path, or one of {BUCKET_FORMS}.")
         return "refused"
     # A folder above the config may well be called gpt2 or json by chance.
     if (path := find(keys, name)) and ("/" in name or "." in name or os.path.exists(name)):

@@ -3,6 +3,7 @@
 import math
 import re
 
+from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest
 from trainmaster.importing.files import find, location, read_mapping
 from trainmaster.importing.keys import MEMORY, SAVING, Keys
@@ -10,7 +11,7 @@ from trainmaster.importing.keys import MEMORY, SAVING, Keys
 _GPUS_PER_NODE = 8
 _IN_32_BITS = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
 _IN_FEWER_BITS = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
-_QUANTIZED = re.compile(r"(?i)(?<![a-z])(gptq|awq|aqlm|bnb|nf4|nvfp4|gguf|int[48]|w4a16)(?![a-z])")
+QUANTIZED = re.compile(r"(?i)(?<![a-z])(gptq|awq|aqlm|bnb|nf4|nvfp4|gguf|int[48]|w4a16)(?![a-z])")
 _DEEPSPEED_RECIPE = ("optimizer", "scheduler", "gradient_clipping", "compression_training", "curriculum_learning")
 FOUR_BITS = "NF4 is torchao's here, which rounds otherwise than bitsandbytes, and also holds experts in 4 bits."
 EIGHT_BITS = "the frozen weights are not rounded to 8 bits. They stay in 16, which takes more memory."
@@ -21,7 +22,7 @@ def model(keys: Keys, key: str) -> str:
     name = keys.require(key, str) or "missing"
     source = location(keys, key, name)
     keys.draft.put("model.source", source, key)
-    if source.startswith("hf://") and _QUANTIZED.search(name.rpartition("/")[2]):
+    if source.startswith("hf://") and QUANTIZED.search(name.rpartition("/")[2]):
         keys.refuse(key, "by its name the model is stored quantized, and those are not read. Name the original one.")
     keys.skip("trust_remote_code", "no model's own code is run, so preparation refuses one that transformers lacks")
     return source
@@ -174,22 +175,25 @@ def intervals(keys: Keys, patience_key: str) -> None:
             keys.put(key, "output.export", "best")
 
 
-def deepspeed(keys: Keys) -> None:
-    """Its config is about memory, unless it states a recipe of its own."""
-    settings = keys.get("deepspeed")
-    keys.skip("deepspeed", MEMORY)
+def deepspeed(keys: Keys, key: str = "deepspeed") -> Json:
+    """Its config, which is returned, is about memory, unless it states a recipe of its own."""
+    settings = keys.get(key)
+    keys.skip(key, MEMORY)
     if isinstance(settings, str):
         if not (file := find(keys, settings)):
             keys.draft.to_check.append(
-                "deepspeed: its file is not at hand. It is taken to set no optimizer, schedule or clipping of its own."
+                f"{keys.name(key)}: its file is not at hand. It is taken to set no optimizer, schedule or clipping of "
+                "its own."
             )
-            return
+            return {}
         try:
             settings = read_mapping(file)
         except InvalidManifest as problem:
-            keys.refuse("deepspeed", f"{problem}. Mend the file, or remove the key.")
-    if isinstance(settings, dict) and (own := [key for key in _DEEPSPEED_RECIPE if _is_stated(settings.get(key))]):
-        keys.refuse("deepspeed", f"it sets its own {', '.join(own)}. Move that into the config, and remove this key.")
+            keys.refuse(key, f"{problem}. Mend the file, or remove the key.")
+    settings = settings if isinstance(settings, dict) else {}
+    if own := [part for part in _DEEPSPEED_RECIPE if _is_stated(settings.get(part))]:
+        keys.refuse(key, f"it sets its own {', '.join(own)}. Move that into the config, and remove this key.")
+    return settings
 
 
 def _is_stated(value: object) -> bool:

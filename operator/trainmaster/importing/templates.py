@@ -12,14 +12,11 @@ _REPEATS = """{% set task = messages[0].content if messages[0].role == "system" 
 {% if task is string and task|trim and messages[1].content is string and task|trim in messages[1].content %}
 """
 OF_PAIRS = _REPEATS + "{% set messages = messages[1:] %}\n{% endif %}\n"
-# Here the instruction has come as `context`, with an empty line after it. LLaMA-Factory puts one line break.
-OF_INSTRUCTIONS = (
-    _REPEATS
-    + r"""{% set said = messages[1].content %}
-{% set given = "" if said in (task, task|trim) else said.removeprefix(task|trim ~ "\n\n") %}
-{% set messages = [{"role": "user", "content": task ~ ("\n" ~ given if given else "")}] + messages[2:] %}
-{% endif %}
-"""
+# That mapping would hide a system column of the rows' own.
+UNSEEN_SYSTEM = "it reads a system column if there is one, and the rows are not at hand. Save them as a JSON file."
+KEEP_THE_COLUMNS = (
+    "data.chatTemplate: keep it with the columns. The first question is also mapped to system, since only that makes "
+    "such a row a chat, and the template's first lines take it out again."
 )
 
 
@@ -80,6 +77,17 @@ QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def of_instructions(between: str) -> str:
+    """The instruction has come as `context`, with an empty line after it. The other tool puts `between` there."""
+    return _REPEATS + (
+        "{% set said = messages[1].content %}\n"
+        '{% set given = "" if said in (task, task|trim) else said.removeprefix(task|trim ~ "\\n\\n") %}\n'
+        f'{{% set asked = task ~ ({_literal(between)} ~ given if given else "") %}}\n'
+        '{% set messages = [{"role": "user", "content": asked}] + messages[2:] %}\n'
+        "{% endif %}\n"
+    )
 
 
 def _expression(text: str, message: str = "") -> str:

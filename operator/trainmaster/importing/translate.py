@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainmaster.api.base import Json
@@ -24,6 +25,12 @@ _SIGNS = {
 _TRANSLATORS = {AXOLOTL: axolotl.translate, LLAMA_FACTORY: llama_factory.translate}
 
 
+@dataclass(frozen=True)
+class Imported:
+    manifest: str
+    warnings: list[str]  # lines that its comments have too
+
+
 def tool_of(config: Json) -> str | None:
     counts = {tool: len(signs & config.keys()) for tool, signs in _SIGNS.items()}
     return max(counts, key=counts.__getitem__) if len(set(counts.values())) > 1 else None
@@ -44,7 +51,7 @@ def _faults(draft: Draft, manifest: Json) -> Iterator[tuple[str, str]]:
             yield draft.origins[max(related, key=len)] if related else path, f"it would give {line}"
 
 
-def translate(file: Path, options: Options) -> str:
+def translate(file: Path, options: Options) -> Imported:
     """Raises InvalidManifest for a file that is no config, and Refused for one with keys that have no equal."""
     config = read_mapping(file)
     if not (tool := tool_of(config)):
@@ -61,8 +68,10 @@ def translate(file: Path, options: Options) -> str:
         faults = {key: fault for key, fault in faults.items() if key in draft.origins.values()}
     if problems := faults | draft.refusals:
         raise Refused(problems)
+    warnings = list(draft.warnings())  # without the advice that every job gets
     draft.to_check.append(
-        "Run `trainmaster preview` to see what is trained on. On a cluster, paths must become pvc://CLAIM/PATH or "
-        "s3://, and a gated model needs HF_TOKEN in envFrom."
+        "Run `trainmaster preview` to see what is trained on. On a cluster, paths must become pvc://CLAIM/PATH or a "
+        "bucket's, and a gated model needs HF_TOKEN in envFrom."
     )
-    return manifest_text(manifest, [f"Imported from {file.name}, a config of {tool}.", *draft.comments()])
+    comments = [f"Imported from {file.name}, a config of {tool}.", *draft.comments()]
+    return Imported(manifest_text(manifest, comments), warnings)

@@ -35,6 +35,7 @@ PUBLISHED = {
     "qwen3": (r"Qwen/Qwen3-[\d.]+B(-A\d+B)?", "Qwen/Qwen3-8B"),
     "qwen3_5": (r"Qwen/Qwen3\.5-\d\d+B(-A\d+B)?", "Qwen/Qwen3.5-27B"),
     "gemma4": (r"google/gemma-4-.*-it", "google/gemma-4-31B-it"),
+    "gemma4_unified": (r"google/gemma-4-.*-it", "google/gemma-4-31B-it"),
     "pixtral": (r"mistral-community/pixtral-12b", "mistral-community/pixtral-12b"),
     "llava": (r"llava-hf/llava-1\.5-.*", "llava-hf/llava-1.5-7b-hf"),
 }

@@ -15,6 +15,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _FORMATS = {"chatml": templates.CHATML, "llama3": templates.LLAMA3}
 # For each of their layouts of pairs, the column of the prompt. All have a system column, or sides that are chats.
 _PAIR_PROMPTS = {"intel": "question", "icr": "input", "ultra": "prompt", "argilla_chat": None}
+_RATED_PROMPTS = {"argilla": "instruction", "intel": "question", "prompt_pairs": "prompt", "ultra": "prompt"}
 
 
 def _places(entry: Keys, default_split: str) -> list[Json]:
@@ -30,7 +31,8 @@ def _places(entry: Keys, default_split: str) -> list[Json]:
     found = []
     for each in files or [name]:
         inside = os.path.join(name, each)
-        source = location(entry, "data_files", inside if files and find(entry, inside) else each).removeprefix("hf://")
+        named = inside if files and find(entry, inside) else each
+        source = location(entry, "data_files" if files else "path", named).removeprefix("hf://")
         is_file = bool(DATA_FILE.search(source) or os.path.isfile(source) or "*" in source)
         if is_file and split not in (None, "train"):
             entry.refuse("split", "a single file cannot be sliced here. Put it in a folder of its own, and name that.")
@@ -103,6 +105,19 @@ class Datasets:
         columns |= {"tools": entry.get("field_tools", str, "tools"), "images": "images", "image": "image"}
         return {"format": "chat"}, columns, self._chat_template(entry)
 
+    def _rated(self, entry: Keys, rows: Rows | None) -> tuple[Json, dict[str, str], str | None]:
+        if not (kind := entry.choice("type", [f"{name}.{layout}" for name in _FORMATS for layout in _RATED_PROMPTS])):
+            return {}, {}, None
+        name, layout = kind.split(".")
+        columns = {"prompt": _RATED_PROMPTS[layout], "completion": "completion", "label": "label"}
+        entry.differs("type", "an answer ends at its turn's closing token, and the model is exported with this format.")
+        if rows and any(row.get("system") for row in rows.rows):
+            return {}, columns | {"system": "system"}, templates.jinja(_FORMATS[name])
+        self._draft.to_check.append(templates.KEEP_THE_COLUMNS)
+        if not rows:
+            entry.refuse("type", templates.UNSEEN_SYSTEM)
+        return {}, columns | {"system": columns["prompt"]}, templates.OF_PAIRS + templates.jinja(_FORMATS[name])
+
     def _pairs(self, entry: Keys, rows: Rows | None) -> tuple[Json, dict[str, str], str | None]:
         sides = {side: side for side in ("chosen", "rejected")}
         if self._draft.get("preference.loss") == "kto":
@@ -112,8 +127,7 @@ class Datasets:
             texts = {f"{name}_format": f"{{{name}}}" for name in columns if name != "label"}
             return {}, _plain_fields(entry, columns, texts, is_stated=False), None
         if "label" in sides:
-            entry.refuse("type", "it has no equal here. Write the rows as prompt, completion and label, and remove it.")
-            return {}, {}, None
+            return self._rated(entry, rows)
         layouts = [f"{name}.{layout}" for name in _FORMATS for layout in _PAIR_PROMPTS]
         kind = entry.choice("type", ("chat_template", "chat_template.default", "chat_template.argilla_chat", *layouts))
         if kind in layouts:

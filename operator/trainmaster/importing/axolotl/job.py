@@ -9,7 +9,7 @@ from trainmaster.importing.axolotl.known import HARMLESS_PLUGINS, KNOWN, OF_GRPO
 from trainmaster.importing.files import find, local, location
 from trainmaster.importing.keys import KERNELS, LAUNCHING, Keys, Known
 
-_WITHOUT_IMAGES = re.compile(r"(?i)gemma-(3n|4)|Llama-(3\.2.*Vision|4)|InternVL|LFM2|GLM|Voxtral|PaddleOCR|Kimi")
+WITHOUT_IMAGES = re.compile(r"(?i)gemma-(3n|4)|Llama-(3\.2.*Vision|4)|InternVL|LFM2|GLM|Voxtral|PaddleOCR|Kimi")
 
 
 def _grpo(keys: Keys) -> None:
@@ -97,7 +97,7 @@ def _model(keys: Keys) -> None:
         if keys.get("model_quantization_config_kwargs", dict) != {"dequantize": True}:
             keys.refuse("model_quantization_config_kwargs", "MXFP4 is always dequantized. Set dequantize: true.")
         keys.skip("model_quantization_config*", "MXFP4 is dequantized as it is read")
-    if keys.get("processor_type", str) and _WITHOUT_IMAGES.search(source):
+    if keys.get("processor_type", str) and WITHOUT_IMAGES.search(source):
         keys.refuse("processor_type", "this family is not trained on images or sound here. For text alone, remove it.")
     others = [name for name in keys.get("plugins", list, []) if name.rpartition(".")[2] not in HARMLESS_PLUGINS]
     keys.skip("plugins", KERNELS)
@@ -169,6 +169,10 @@ def _optimizer(keys: Keys) -> None:
         keys.put("cosine_min_lr_ratio", "optimizer.minLearningRate", float(f"{peak * ratio:.12g}"))
     if keys.get("cosine_constant_lr_ratio", float, 1) != 1 and ratio != 1:
         keys.refuse("cosine_constant_lr_ratio", "the decay ends at a step here. Remove it, then set decaySteps.")
+    for key, meant in (("eta_min", "cosine_min_lr_ratio"), ("adam_eps", "adam_epsilon")):  # its examples have them
+        if keys.has(key):
+            keys.skip(key, "Axolotl does not read it")
+            draft.to_check.append(f"{key}: it has no effect in Axolotl, nor here. The key that does is {meant}.")
     recipe.optimizer(keys, "optimizer")
     launcher = keys.section("accelerator_config")
     launcher.settle(Known({LAUNCHING: "gradient_accumulation_kwargs dispatch_batches non_blocking even_batches"}))

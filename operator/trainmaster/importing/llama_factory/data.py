@@ -63,7 +63,7 @@ class Datasets:
         else:
             if not entry.has("file_name"):
                 entry.refuse(
-                    "file_name", "only the Hugging Face hub, S3 and files are read. Download it, and set this."
+                    "file_name", "only the Hugging Face hub, buckets and files are read. Download it, and set this."
                 )
                 entry.skip("script_url subset", LOADING)
             place = {"source": local(Path(self._folder, entry.get("file_name", str, "missing")))}
@@ -167,7 +167,8 @@ def _template(keys: Keys, stage: str, datasets: Datasets) -> None:
     thinking = keys.get("enable_thinking", bool, True) if form.thinks else True
     rates_last_turn = form.thinks and stage != "sft" and not keys.get("preserve_thinking", bool)
     keys.skip("preserve_thinking" * (stage == "sft") if form.thinks else "*_thinking", "the template does not use it")
-    opening = (templates.OF_PAIRS if stage in ("dpo", "rm") else templates.OF_INSTRUCTIONS) * datasets.has_instructions
+    opening = templates.OF_PAIRS if stage in ("dpo", "rm") else templates.of_instructions("\n")
+    opening *= datasets.has_instructions
     keys.put("template", "data.chatTemplate", opening + templates.jinja(form, thinking, rates_last_turn))
     if not thinking:
         keys.differs("enable_thinking", "a row with reasoning refuses the job. There, the reasoning is cut out.")
@@ -175,10 +176,7 @@ def _template(keys: Keys, stage: str, datasets: Datasets) -> None:
     if form.trains_past_the_stop and stage != "rm":
         keys.differs("template", "The line break after an answer's stop token is not trained on, as it is there.")
     if datasets.has_instructions:
-        draft.to_check.append(
-            "data.chatTemplate: keep it with the columns. The instruction is also mapped to system, since only that "
-            "makes such a row a chat, and the template's first lines take it out again."
-        )
+        draft.to_check.append(templates.KEEP_THE_COLUMNS)
     if datasets.has_images and form.image == templates.QWEN_IMAGE:
         keys.put("image_max_pixels", "model.imageProcessor.max_pixels", keys.get("image_max_pixels", int, 768 * 768))
         keys.differs("image_max_pixels", "an image is resized once, not twice, so its sides may be rounded otherwise.")

@@ -7,6 +7,7 @@ from trainmaster.importing.files import local, location
 from trainmaster.importing.keys import MEMORY, Keys, Known
 from trainmaster.importing.llama_factory import data
 from trainmaster.importing.llama_factory.known import KNOWN
+from trainmaster.importing.llama_factory.v1 import job as v1
 
 _TASKS = {"sft": None, "pt": "pretrain", "dpo": "preference", "kto": "preference", "rm": "reward"}
 _LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo"}
@@ -146,11 +147,7 @@ def _output(keys: Keys) -> None:
 
 def translate(keys: Keys) -> None:
     if keys.has("train_dataset"):
-        keys.refuse(
-            "train_dataset",
-            "it belongs to LLaMA-Factory's experimental v1 trainer, whose configs are not read. Write the config "
-            "with model_name_or_path, stage and dataset.",
-        )
+        v1.translate(keys)
         return
     recipe.model(keys, "model_name_or_path")
     stage = _stage(keys)
