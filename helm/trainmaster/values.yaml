@@ -43,8 +43,10 @@ jobs: {}
   # requireQueue: true
   # maxGpus: 64                     # of one job
   # activeDeadline: 7d              # for jobs without runPolicy.activeDeadline
+  # prices: {h100-sxm: 3.5}         # of one GPU for an hour, by type or profile; for status.cost
+  # currency: USD
 
-# The same for single namespaces, as {NAMESPACE: {...}}. Each setting replaces the one in jobs; cards add up.
+# The same for single namespaces, as {NAMESPACE: {...}}. Each setting replaces the one in jobs; cards and prices add up.
 namespaceJobs: {}
 
 userRoles:

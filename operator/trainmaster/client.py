@@ -14,10 +14,9 @@ from trainmaster.api.documents import InvalidManifest
 from trainmaster.api.job import API_VERSION, KIND, TrainingJob
 from trainmaster.api.manifest import load_job, load_jobs, validate_job
 from trainmaster.api.spec import Spec
-from trainmaster.api.status import Attempt, Preparation, Status
+from trainmaster.api.status import Status
 from trainmaster.kube import ApiError
-from trainmaster.rendering.launchers import node_rank
-from trainmaster.rendering.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL, attempt_word
+from trainmaster.logs.following import JobLog, ReadHere, has_ended
 
 __all__ = ["ApiError", "Client", "InvalidManifest", "JobFailed", "build_job", "load_job", "load_jobs"]
 _POLL_SECONDS = 1.0
@@ -81,7 +80,7 @@ class Client:
             status = Status.model_validate(body.get("status", {}))
             if status != last:
                 yield (last := status)
-            if _has_ended(body, status) or _is_refused(body, status):
+            if has_ended(body, status) or _is_refused(body, status):
                 return
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"TrainingJob {name} is still {status.phase}: {status.message}")
@@ -101,58 +100,12 @@ class Client:
         events = self._kube.find(api.EVENTS, self.namespace, fieldSelector=selector)
         return sorted(events, key=lambda event: int(event["metadata"]["resourceVersion"]))
 
-    def logs(self, name: str, node: int = 0, follow: bool = False) -> Iterator[str]:
-        """One node's log in each attempt whose pods still exist, between lines that say how each began and ended."""
-        announced, read, closed = set[int](), set[tuple[int, int | None]](), set[int]()
-        while True:
-            body = self._read(name)
-            status = Status.model_validate(body.get("status", {}))
-            for attempt in (attempt for attempt in _in_order(status) if attempt.key not in closed):
-                if attempt.key not in announced:
-                    announced.add(attempt.key)
-                    yield f"--- {_title(attempt)}"
-                # After its queue has taken it back, an attempt has new pods.
-                admission, is_saving = (attempt.key, attempt.requeues), attempt.requeues and not attempt.started_at
-                if not (admission in read or is_saving) and (lines := self._pod_log(body, attempt, node, follow)):
-                    read.add(admission)
-                    yield from lines
-                if attempt.reason:
-                    closed.add(attempt.key)
-                    yield f"--- {_title(attempt)} ended. {attempt.reason}: {attempt.message}"
-                    if admission not in read:
-                        yield f"--- Its pods are gone. After a fault, their logs are in {attempt.output}/logs."
-            if not status.last_attempt and (not follow or _has_ended(body, status)):
-                yield f"--- No attempt has been made. {status.reason}: {status.message}"
-            if not follow or _has_ended(body, status):
-                return
-            time.sleep(_POLL_SECONDS)
-
-    def _pod_log(self, job: Json, attempt: Attempt, node: int, follow: bool) -> Iterator[str] | None:
-        if node >= attempt.nodes:
-            return iter([f"--- It has nodes 0 to {attempt.nodes - 1} only."])
-        selector = f"{UID_LABEL}={job['metadata']['uid']},{ATTEMPT_LABEL}={attempt_word(attempt.key)}"
-        for pod in self._kube.find(api.PODS, self.namespace, labelSelector=selector):
-            states = [each.get("state", {}) for each in pod["status"].get("containerStatuses", ())]
-            if node_rank(pod["metadata"]) == node and any("waiting" not in state for state in states):
-                try:
-                    return self._kube.log_lines(self.namespace, pod["metadata"]["name"], CONTAINER, follow)
-                except ApiError as error:
-                    if error.status in (401, 403):
-                        raise
-        return None  # it has not started, has just gone, or is on a lost node
-
-
-def _has_ended(body: Json, status: Status) -> bool:
-    return status.finished and status.observed_generation == body["metadata"]["generation"]
+    def logs(
+        self, name: str, node: int = 0, follow: bool = False, read_here: ReadHere = lambda *_: None
+    ) -> Iterator[str]:
+        """One node's log in each attempt. That of pods which are gone is read by a pod, unless `read_here` has it."""
+        return JobLog(self._kube, lambda: self._read(name), node, read_here).lines(follow)
 
 
 def _is_refused(body: Json, status: Status) -> bool:
     return status.refused_edit is not None and status.refused_edit.generation == body["metadata"]["generation"]
-
-
-def _in_order(status: Status) -> list[Attempt]:
-    return sorted(filter(None, [status.preparation, *status.attempts]), key=lambda attempt: attempt.created_at)
-
-
-def _title(attempt: Attempt) -> str:
-    return f"{'Preparation' if isinstance(attempt, Preparation) else 'Attempt'} {attempt.number}"

@@ -326,3 +326,8 @@ def note_embeddings(file):
         return vectors
 
     Outputs.pooled = noting
+
+
+def exhaust_memory_at(target, call_number):
+    """For a pod with a limit of 1 GiB."""
+    _intercept(target, call_number, None, lambda: b"x" * (2 << 30))

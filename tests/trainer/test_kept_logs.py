@@ -1,6 +1,9 @@
 """The logs that outlive their pods."""
 
+import filecmp
 import json
+import os
+import shutil
 import signal
 import subprocess
 
@@ -11,12 +14,15 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import manifest, with_faults
 from tests.support.paths import TRAINMASTER
+from tests.support.stores import on_stores
 from tests.support.training import SHORT_RUN
 from tests.support.waiting import wait_for
 from trainmaster.api.kept_logs import LogOrigin
+from trainmaster.api.reasons import Failure
 from trainmaster_trainer.storage.kept_logs import create_log, read_logs
 from trainmaster_trainer.storage.locations import locate
 from trainmaster_trainer.supervisor.logs import BoundedLog
+from trainmaster_trainer.tools.download import download
 
 
 @given(st.lists(st.tuples(st.sampled_from([1, 3000, 40_000]), st.integers(1, 200)), max_size=4))
@@ -86,3 +92,26 @@ def test_every_attempt_has_its_log_and_a_refused_job_leaves_none(command, output
     )
     assert subprocess.run(command(model={"source": "pvc://data/qwen2"})).returncode == 1
     assert len(list(outputs.glob("demo/logs/*"))) == 2
+
+
+@pytest.mark.slow
+def test_a_log_in_an_output_among_the_data_is_not_taken_for_data(preview, data, tmp_path):
+    (rows := tmp_path / "rows/out/logs").mkdir(parents=True)
+    (rows / "preparation-1-node-0.log").write_text("ModelNotFound\n")
+    shutil.copy(data / "six.jsonl", tmp_path / "rows")
+    assert preview(data={"train": [{"source": str(tmp_path / "rows")}]})["kept"] == 6
+
+
+@pytest.mark.slow
+@on_stores("az")
+def test_logs_and_models_are_read_from_a_bucket(store, data, tmp_path):
+    with store.in_use():
+        origin = LogOrigin(job="a", attempt=1, is_preparation=False, node=0)
+        for text in (b"one\n", b"two\n"):
+            create_log(locate(store.url("kept"), {}), origin).write(origin.header() + text)
+        assert sorted(each.text for each in read_logs(locate(store.url("kept"), {}), 0)) == ["one\n", "two\n"]
+        with pytest.raises(Failure, match="Deploy once the job has succeeded"):
+            download(store.url("kept"), tmp_path)
+        store.files.put(f"{data}/llama/", "test/kept/model/", recursive=True)
+        download(store.url("kept/model"), tmp_path)
+    assert not any(filecmp.cmpfiles(data / "llama", tmp_path, os.listdir(data / "llama"), shallow=False)[1:])

@@ -306,3 +306,16 @@ def test_whatever_trainers_report_the_stages_add_up_to_the_time_held(attempts):
             True,
         )
         assert sim.end(0, reason="Preempted").settle().status.gpu_seconds_by_stage == stages
+
+
+def test_the_prepared_totals_are_priced_and_follow_an_edit_of_the_length():
+    site = ClusterDefaults(prices={"h100-sxm": 2.5}, currency="EUR")
+    sim = simulation(namespace={"site": site}, training={"epochs": 1})
+    assert sim.start().status.cost.to_json() == {"currency": "EUR", "gpuHour": 2.5}
+    totals = {"steps": 4, "examples": 100, "epoch_examples": 100, "tokens": 5000, "tokens_exact": True}
+    plan = sim.status.plan.model_copy(update=totals | {"estimated_time": "1h", "gpu_hours": 8.0})
+    assert sim.end(0, reason="Prepared", code=0, report=Report(plan=plan)).settle().status.cost.estimated == 20
+    sim.edit(training={"epochs": 3}).pods = []
+    plan = sim.settle().status.plan
+    assert (sim.status.preparation.number, sim.status.cost.estimated) == (1, 60)
+    assert (plan.steps, plan.tokens, plan.tokens_exact, plan.estimated_time) == (10, 15_000, False, "3h")

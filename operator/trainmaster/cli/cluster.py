@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainmaster.cli.arguments import DefaultImage, Values, fail, printable, read_sites, require_extra
+from trainmaster.api.kept_logs import KeptLog
+from trainmaster.api.locations import Location
+from trainmaster.cli.arguments import (
+    INVALID,
+    DefaultImage,
+    Values,
+    Volumes,
+    fail,
+    printable,
+    read_sites,
+    read_volumes,
+    require_extra,
+)
+from trainmaster.cli.tools import call_tool
 from trainmaster.reconcile.policy import Policy
 from trainmaster.rendering.pod import DEFAULT_IMAGE, TrainerImage
 
@@ -56,17 +69,43 @@ def watch(name: Name, namespace: Namespace = None) -> None:
     raise typer.Exit(0 if status.phase == "Succeeded" and not status.refused_edit else 1)
 
 
+def _print_kept(location: str, folders: dict[str, str], node: int) -> None:
+    if not (found := call_tool("logs", location, folders, node)):
+        fail(f"{location}/logs has no log of node {node}. Name a job's output.location.")
+    for log in found:
+        origin, started = log.origin, log.origin.started_at
+        title = f"{'Preparation for attempt' if origin.is_preparation else 'Attempt'} {origin.attempt}"
+        typer.echo(f"--- {title}" + (f", at {started:%Y-%m-%d %H:%M:%S} UTC" if started else ""))
+        typer.echo(printable(log.text.removesuffix("\n")))
+
+
 @app.command()
 def logs(
-    name: Name,
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="A TrainingJob, or an output's location, with a / in it.")
+    ],
     namespace: Namespace = None,
     node: Annotated[int, typer.Option(min=0, help="Whose log to print.")] = 0,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on through later attempts to the end.")] = False,
+    volumes: Volumes = None,
 ) -> None:
-    """Print a job's log, attempt by attempt."""
+    """Print a job's log, attempt by attempt. That of pods which are gone is read from the output, by a small pod."""
+    folders = read_volumes(volumes, [])
+    if "/" in name or name == ".":
+        if follow:
+            fail("--follow needs the name of a TrainingJob.", INVALID)
+        return _print_kept(name.rstrip("/") or "/", folders, node)
+
+    def read_here(output: str, uid: str) -> list[KeptLog] | None:
+        place = Location.parse(output)
+        return (
+            call_tool("logs", output, folders, node, uid) if place.scheme == "pvc" and place.root in folders else None
+        )
+
     with _client(namespace) as client:
-        for line in client.logs(name, node, follow):
+        for line in client.logs(name, node, follow, read_here):
             typer.echo(printable(line))
+    return None
 
 
 @app.command()

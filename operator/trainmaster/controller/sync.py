@@ -22,7 +22,8 @@ from trainmaster.reconcile.model import Child, Decision, Obstacle
 from trainmaster.reconcile.policy import Policy
 from trainmaster.reconcile.reconciler import note_operator_error
 from trainmaster.rendering.children import render_attempt, render_spares
-from trainmaster.rendering.pod import TrainerImage
+from trainmaster.rendering.identity import identity_of
+from trainmaster.rendering.pod import TrainerImage, pod_template
 
 
 @dataclass
@@ -84,6 +85,8 @@ class Syncer:
 
         job, image = decision.job, self._default_image
         objects = render_attempt(job, decision.status, image, decision.namespace) if job and decision.create else []
+        if job and decision.create:
+            decision.status.pod_identity = identity_of(pod_template(job, decision.status, image, decision.namespace))
         # A Service or a PodGroup runs nothing, so unlike the child it need not wait until its attempt is recorded.
         early = [self._service_pool.submit(create, self._kube, each) for each in objects[:-1]]
         accepted = decision.status.accepted_digest

@@ -12,6 +12,7 @@ from trainmaster.api.report import MountedInputs, Outcome, Plan
 from trainmaster.api.site import QUEUE_LABEL
 from trainmaster.api.spec import Spec
 from trainmaster.api.status import Attempt, Preparation, Status
+from trainmaster.planning.cost import for_edited_length
 from trainmaster.reconcile.model import Child, Cluster, Obstacle
 from trainmaster.rendering.flavors import has_only_gpu_flavors
 from trainmaster.rendering.kueue import is_held
@@ -64,7 +65,9 @@ def is_done(spec: Spec, status: Status) -> bool:
 def prepared_plan(spec: Spec, status: Status) -> Plan | None:
     """Unless it chose another engine than the one whose checkpoints exist, which it may not have seen."""
     plan = status.preparation.plan if status.preparation and is_done(spec, status) else None
-    return None if plan and status.checkpoints and status.plan and status.plan.engine != plan.engine else plan
+    if plan is None or (status.checkpoints and status.plan and status.plan.engine != plan.engine):
+        return None
+    return for_edited_length(plan, spec)
 
 
 def due(job: TrainingJob, status: Status, trial: Status, cluster: Cluster, now: datetime) -> Preparation | None:

@@ -46,6 +46,7 @@ def _decide(
         state = between
     _enter(status, state, job.metadata.generation, now)
     accounts.note_goodput(before, status, now)
+    accounts.note_cost(job, status, observed.cluster)
 
     policy, live = job.spec.run_policy, status.live_attempt
     expiry = clocks.expiry(policy, status)

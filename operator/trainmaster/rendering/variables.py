@@ -6,6 +6,7 @@ from trainmaster.api.base import Json
 from trainmaster.api.job import TrainingJob
 from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, Plan
 from trainmaster.api.status import Preparation, Status
+from trainmaster.planning.cost import for_edited_length
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.rendering.volumes import SCRATCH, mount_path
 
@@ -36,7 +37,13 @@ def trainer_variables(job: TrainingJob, status: Status, plan: Plan) -> list[Json
         "USER": "trainer",  # torch looks the user up, and the UID may have no passwd entry
     } | tuning_variables(job.spec, plan)
     gpu = job.spec.resources.gpu
-    if gpu and gpu.type and status.preparation and status.preparation.plan == plan:
+    if (
+        gpu
+        and gpu.type
+        and status.preparation
+        and status.preparation.plan
+        and for_edited_length(status.preparation.plan, job.spec) == plan
+    ):
         variables |= plan.variables or {}  # the trainer will know nothing that this plan did not
     if not job.spec.resources.gpu:
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask for every GPU of the node

@@ -2,6 +2,7 @@
 
 import re
 
+from trainmaster.api.kept_logs import LogOrigin
 from trainmaster_trainer.storage.paths import StoragePath
 
 EXPORTS = ("model", "adapter")
@@ -25,6 +26,8 @@ def without_outputs(files: list[StoragePath], source: StoragePath) -> list[Stora
     is_output_root: dict[str, bool] = {}
 
     def is_output(file: StoragePath) -> bool:
+        if file.parent.name == "logs" and LogOrigin.of_name(file.name) and file.parent.path != source.path:
+            return True  # all that a job leaves if it fails before it has been a writer
         for match in _OWN_PATHS.finditer(file.path, len(source.path)):
             root = file.path[: match.start()]
             if root not in is_output_root:
