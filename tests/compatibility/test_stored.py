@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.compatibility.releases import STOPPED_AFTER, stored_jobs
 from tests.support.jobs import merged, read_rows
+from tests.support.previews import generate
 from tests.support.training import Trainer
 from trainmaster.api.manifest import validate_job
 from trainmaster.api.status import Status
@@ -105,8 +106,6 @@ def test_it_keeps_its_settings_without_its_cache_too_and_a_new_run_of_that_job_i
 @pytest.mark.slow
 @stored_jobs("*-succeeded")
 def test_a_finished_run_is_not_trained_again_and_its_result_loads(file, outputs):
-    from trainmaster_trainer.tools.generate import generate
-
     result = run_again(file, outputs)
     stored = file.parents[1] / "models" / result.folder.name
     model = [path for path in stored.glob("model/*") if path.name != "README.md"]  # our own card is written anew
@@ -119,4 +118,4 @@ def test_a_finished_run_is_not_trained_again_and_its_result_loads(file, outputs)
         assert not any(loading.values())
     else:
         prompt = "Why?" if "classify" in file.name else '{"context": "A", "question": "Why?"}'
-        assert generate(str(stored), prompt, None, 4, {"data": str(stored.parents[1] / "data")})
+        assert generate(stored, prompt, "--max-tokens=4", f"--volume=data={stored.parents[1]}/data")

@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.jobs import prompt_learning
 from tests.support.marks import in_acceptance
+from tests.support.previews import generate
 from tests.support.training import CLASSIFY, EMBED, REWARD, on_file, pretraining
 from trainmaster.api.reasons import Failure
 from trainmaster_trainer.tools.export import export
-from trainmaster_trainer.tools.generate import generate
 
 pytestmark = pytest.mark.slow
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -49,9 +49,8 @@ def test_the_last_checkpoint_gives_the_jobs_own_result(train, data, tmp_path, jo
 def test_a_job_starts_from_an_earlier_step_and_outlives_that_checkpoint(train, data, tmp_path):
     first = train("first", checkpoints={"everySteps": 2})
     short, volumes = train(training={"maxSteps": 2}), {"data": str(data)}
-    assert generate(str(first.folder), "The", None, 4, volumes, 2) == generate(
-        str(short.folder), "The", None, 4, volumes
-    )
+    asked = ("The", "--max-tokens=4", f"--volume=data={data}")
+    assert generate(first.folder, *asked, "--step=2") == generate(short.folder, *asked)
     for step, target, words in ((3, tmp_path / "new", "It keeps step-00000002-w1"), (2, first.folder, "not empty")):
         with pytest.raises(Failure, match=words):
             export(str(first.folder), step, str(target), False, volumes)

@@ -13,24 +13,23 @@ import psutil
 import pytest
 
 from tests.support.jobs import manifest
-from tests.support.models import download
 from tests.support.paths import ROOT, TRAINMASTER, path_with_vllm
 from tests.support.waiting import wait_for
 from trainmaster.api.documents import load_documents
 from trainmaster.local.processes import reserve_port
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.slow, pytest.mark.timeout(1800)]
-# The base has no template, and stops at another token. A server that took either from it would fail.
-BASE, WITH_TEMPLATE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTER = {"lora": {}, "optimizer": {"learningRate": 2e-3}}
+TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+TEMPLATE += "{{ 'assistant\\n' if add_generation_prompt }}"
 
 
-def tuned(folder, source, **changes):
+def tuned(folder, source, rate, template=None, lora=None):
     data = {"train": [{"source": str(ROOT / "examples/tutorial/chats.jsonl")}], "validationFraction": 0.1}
     job = manifest(
-        **{"optimizer": {"learningRate": 1e-4}} | changes,
+        lora=lora,
+        optimizer={"learningRate": rate},
         model={"source": f"hf://{source}"},
-        data=data | {"chatTemplate": download(WITH_TEMPLATE)},
+        data=data | {"chatTemplate": template},
         training={"epochs": 2, "globalBatchSize": 8},
         checkpoints={"enabled": False},
         evaluation={"generate": {"maxNewTokens": 40}},
@@ -42,12 +41,13 @@ def tuned(folder, source, **changes):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("whole"), WITH_TEMPLATE)
+    return tuned(tmp_path_factory.mktemp("whole"), "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4)
 
 
 @pytest.fixture(scope="module")
 def adapter(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("adapter"), BASE, **ADAPTER)
+    """Its base has no template, so a server must take the adapter's."""
+    return tuned(tmp_path_factory.mktemp("adapter"), "HuggingFaceTB/SmolLM2-135M", 2e-3, TEMPLATE, lora={})
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def assert_gives_the_reports_answers(client, folder):
     evaluation = json.loads((folder / "demo/evaluation.json").read_text())
     assert (len(evaluation["samples"]) > 4, evaluation["cutAnswers"]["after"]) == (True, 0)
     for sample in evaluation["samples"]:
-        turns = re.findall(r"<\|im_start\|>(user|assistant)\n(.*?)<\|im_end\|>", sample["prompt"], re.DOTALL)
+        turns = re.findall(r"(user|assistant)\n(.*?)<\|", sample["prompt"], re.DOTALL)
         messages = [{"role": role, "content": text} for role, text in turns]
         body = {"model": "demo", "messages": messages, "temperature": 0, "max_tokens": 80}
         (choice,) = client.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]

@@ -57,10 +57,15 @@ def test_an_adapter_is_served_on_the_commit_and_with_the_rank_that_it_has(deploy
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_only_the_container_that_copies_from_a_bucket_has_its_keys(deploy, scheme):
     template = {"metadata": {"labels": {"azure.workload.identity/use": "true"}}, "spec": {"serviceAccountName": "a"}}
+    key = {"name": "key", "mountPath": "/keys"}
+    template["spec"]["volumes"] = [{"name": "key", "secret": {"secretName": "key"}}]
+    template["spec"]["containers"] = [{"name": "pytorch", "volumeMounts": [key]}]
     objects = deploy(**SECRETS, output={"location": f"{scheme}://bucket/run"}, podTemplate=template)
     (download,), (server,) = pod_of(objects)["initContainers"], pod_of(objects)["containers"]
     assert download["command"][-2:] == [f"{scheme}://bucket/run/model", server["args"][0]]
     assert ("envFrom" in download, "envFrom" in server, pod_of(objects)["serviceAccountName"]) == (True, False, "a")
+    assert (key in download["volumeMounts"], key in server["volumeMounts"]) == (True, False)
+    assert template["spec"]["volumes"][0] in pod_of(objects)["volumes"]
     assert "azure.workload.identity/use" in objects[0]["spec"]["template"]["metadata"]["labels"]
 
 

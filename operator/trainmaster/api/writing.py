@@ -25,7 +25,7 @@ def _styled(value: object) -> object:
         styled = CommentedSeq(map(_styled, value))
     else:
         is_script = isinstance(value, str) and value.endswith("\n") and value.replace("\n", "").isprintable()
-        return LiteralScalarString(value) if is_script and len(str(value)) > _ONE_LINE else value
+        return LiteralScalarString(str(value)) if is_script and len(str(value)) > _ONE_LINE else value
     if len(str(value)) <= _ONE_LINE and not _lists_sections(value):
         styled.fa.set_flow_style()
     return styled

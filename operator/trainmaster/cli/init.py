@@ -15,6 +15,7 @@ from trainmaster.api.inputs import DataSource, Model
 from trainmaster.api.job import API_VERSION, KIND
 from trainmaster.api.locations import Location
 from trainmaster.api.manifest import validate_job, with_settings
+from trainmaster.api.placement import GpuType
 from trainmaster.api.reasons import Failure
 from trainmaster.api.writing import manifest_text
 from trainmaster.cli.arguments import INVALID, Settings, Volumes, fail, printable, read_volumes
@@ -22,7 +23,7 @@ from trainmaster.cli.tools import call_tool
 from trainmaster.planning.advice import fewest_gpus
 
 app = typer.Typer()
-_USUAL_CARD = "h100-sxm"
+_USUAL_CARD: GpuType = "h100-sxm"
 _PLAIN_NAMES = ("train", "data", "")
 
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from trainmaster.api.base import Json, describe_errors
 from trainmaster.api.inputs import DataSource
-from trainmaster.api.locations import Location
+from trainmaster.api.locations import BUCKET_FORMS, BUCKET_SCHEMES, Location
 from trainmaster.api.reasons import Failure
 from trainmaster.cli.arguments import (
     INVALID,
@@ -55,7 +55,7 @@ def tokenize(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or hub data sets.")],
     tokenizer: Annotated[str, typer.Option(help="hf://org/name, or a folder.")],
     output: Annotated[
-        str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx: a path, pvc:// or s3://.")
+        str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx: here, on a claim or in a bucket.")
     ],
     column: Annotated[str, typer.Option(help="The column that holds the text.")] = "text",
     encoding: Annotated[str | None, typer.Option(help="Of the files. Default: UTF-8.")] = None,
@@ -67,8 +67,8 @@ def tokenize(
         entries = [DataSource.model_validate({"source": source} | settings) for source in sources]
     except ValidationError as error:
         fail("\n".join(describe_errors(error)), INVALID)
-    if Location.parse(output).scheme not in ("", "pvc", "s3"):
-        fail("--output: must be a path, pvc://claim/path or s3://bucket/path", INVALID)
+    if Location.parse(output).scheme not in ("", "pvc", *BUCKET_SCHEMES):
+        fail(f"--output: must be pvc://claim/path, {BUCKET_FORMS} or a path", INVALID)
     locations = map(Location.parse, (*sources, tokenizer, output))
     folders = read_volumes(volumes, [location.root for location in locations if location.scheme == "pvc"])
     documents, tokens = call_tool("tokenize", entries, tokenizer, output, folders)
@@ -134,14 +134,14 @@ def _summary(found: Json) -> Iterator[str]:
 @app.command()
 def export(
     output: Annotated[str, typer.Argument(metavar="OUTPUT_DIR", help="A job's output.location, or a checkpoint.")],
-    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder: a path, pvc:// or s3://.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder: here, on a claim or in a bucket.")],
     step: Annotated[int | None, typer.Option(min=1, help="Default: the latest that is kept.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model in place of an adapter.")] = False,
     volumes: Volumes = None,
 ) -> None:
     """Write the model or adapter of a kept checkpoint. It needs no GPU, and the job may still be running."""
-    if Location.parse(to).scheme not in ("", "pvc", "s3"):
-        fail("--to: must be a path, pvc://claim/path or s3://bucket/path", INVALID)
+    if Location.parse(to).scheme not in ("", "pvc", *BUCKET_SCHEMES):
+        fail(f"--to: must be pvc://claim/path, {BUCKET_FORMS} or a path", INVALID)
     typer.echo(printable(call_tool("export", output, step, to, merge, read_volumes(volumes, []))))
 
 

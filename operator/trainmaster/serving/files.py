@@ -10,6 +10,7 @@ from trainmaster.rendering.volumes import SCRATCH, mount_path, volume_holding
 
 # The kinds that Pod Security's restricted level allows, and in which a result outlives its job.
 _LASTING = {"persistentVolumeClaim", "csi"}
+_FOR_KEYS = {"secret", "configMap", "projected"}
 
 
 @dataclass
@@ -35,6 +36,18 @@ class Files:
         self._mount_stated(parsed, spec_field)
         return parsed.path
 
+    @property
+    def _stated_mounts(self) -> list[Json]:
+        trainer: Json = next((each for each in self.stated_pod.get("containers", ()) if each["name"] == CONTAINER), {})
+        return trainer.get("volumeMounts", [])
+
+    def mounted_keys(self) -> list[Json]:
+        """The job's mounts that may hold a bucket's key or certificate. Adds their volumes."""
+        volumes = {each["name"]: each for each in self.stated_pod.get("volumes", ()) if _FOR_KEYS & each.keys()}
+        mounts = [each for each in self._stated_mounts if each["name"] in volumes]
+        self.volumes |= {each["name"]: volumes[each["name"]] for each in mounts}
+        return mounts
+
     def _mount_claim(self, claim: str) -> None:
         if not any(mount["mountPath"] == mount_path(claim) for mount in self.mounts):
             name = f"claim-{len(self.volumes)}"
@@ -42,8 +55,7 @@ class Files:
             self.mounts.append({"name": name, "mountPath": mount_path(claim), "readOnly": True})
 
     def _mount_stated(self, location: Location, spec_field: str) -> None:
-        trainer: Json = next((each for each in self.stated_pod.get("containers", ()) if each["name"] == CONTAINER), {})
-        name = volume_holding(location, mounts := trainer.get("volumeMounts", []))
+        name = volume_holding(location, mounts := self._stated_mounts)
         volume: Json = next((each for each in self.stated_pod.get("volumes", ()) if each["name"] == name), {})
         if not _LASTING & volume.keys():
             where = f"on volume {name}, which a restricted pod cannot share" if name else "on no volume of a cluster"

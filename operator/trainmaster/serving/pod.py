@@ -12,6 +12,7 @@ from trainmaster.api.site import GPU_RESOURCE, ClusterDefaults
 from trainmaster.api.spec import Spec
 from trainmaster.rendering import affinity
 from trainmaster.rendering.devices import Devices, find_devices, stated_template
+from trainmaster.rendering.identity import identity_labels
 from trainmaster.rendering.names import CONTAINER
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.volumes import SCRATCH
@@ -25,7 +26,6 @@ _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL
 _IDS = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
 _WHERE_THE_GPUS_ARE = ("nodeSelector", "tolerations", "runtimeClassName")
 _FOR_THE_HUB = ("hf_", "http_proxy", "https_proxy", "no_proxy", "ssl_cert_", "requests_ca_bundle")
-_AZURE_IDENTITY = "azure.workload.identity/use"
 # The rank and the base's commit are settled in training, so they are read from the adapter itself.
 _WITH_ADAPTER = f"""\
 import json, os, sys
@@ -132,6 +132,7 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, scratch, *files.mounts],
         "securityContext": _RESTRICTED,
     }
+    keys = files.mounted_keys() if files.downloads else []
     ids = {key: value for key, value in stated.get("securityContext", {}).items() if key in _IDS and value}
     pod: Json = {
         "containers": [server],
@@ -157,15 +158,11 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
                 "image": spec.image or options.trainer_image,
                 "command": _literal(["python3", "-m", "trainmaster_trainer.tools.download", *files.downloads]),
                 **_access(spec, ("",), home | {"NVIDIA_VISIBLE_DEVICES": "void"}),
-                "volumeMounts": [scratch],
+                "volumeMounts": [scratch, *keys],
                 "securityContext": _RESTRICTED,
             }
         ]
     if files.downloads or any("csi" in volume for volume in files.volumes.values()):
         pod |= {key: stated[key] for key in ("serviceAccountName",) if key in stated}
-        labels = {
-            key: value
-            for key, value in template.get("metadata", {}).get("labels", {}).items()
-            if key == _AZURE_IDENTITY
-        }
+        labels = identity_labels(template)
     return ServerPod(pod, labels, [note] if note else [])

@@ -1,5 +1,7 @@
 """How many GPUs a server needs, and what else its pod asks for."""
 
+import math
+
 from trainmaster.api.base import Json
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
@@ -14,6 +16,11 @@ _FOR_WEIGHTS = 0.75  # of a card. vLLM takes 90%, and needs the rest of that for
 
 def _weight_bytes(spec: Spec) -> int | None:
     return 2 * shape.parameters if (shape := expected_shape(spec.model)) and shape.understood else None
+
+
+def _mebibytes(size: float) -> str:
+    """The API server warns of a fraction of a byte, as in 4.3Gi."""
+    return f"{math.ceil(size / 2**20)}Mi"
 
 
 def gpus_to_serve(spec: Spec) -> tuple[int, str | None]:
@@ -38,7 +45,7 @@ def server_resources(spec: Spec, gpus: int, resource: str | None, downloads: boo
     """Requests only: a limit that is too low would kill the server."""
     memory = (1 + gpus) * GPU_PROCESS_BYTES if gpus else (_weight_bytes(spec) or 0) + ((CPU_CACHE_GIB + 1) << 30)
     devices = {resource: gpus} if gpus and resource else {}
-    requests = {"cpu": 1 + gpus, "memory": format_bytes(memory)} | devices
+    requests = {"cpu": 1 + gpus, "memory": _mebibytes(memory)} | devices
     if downloads and (size := _weight_bytes(spec)):  # or the kubelet may evict the pod for filling its node's disk
-        requests["ephemeral-storage"] = format_bytes(1.1 * size)
+        requests["ephemeral-storage"] = _mebibytes(1.1 * size)
     return {"requests": requests} | ({"limits": devices} if devices else {})

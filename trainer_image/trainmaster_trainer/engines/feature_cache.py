@@ -9,7 +9,7 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from trainmaster_trainer.storage.s3 import scratch
+from trainmaster_trainer.storage.buckets import scratch
 
 
 class FeatureCache:

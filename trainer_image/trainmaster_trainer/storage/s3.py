@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainmaster_trainer.storage.buckets import BucketPath, Listing
-from trainmaster_trainer.storage.buckets import scratch as scratch
 
 _ABANDONED_SECONDS = 60.0  # a ticket that stays this long is that of a writer that was killed
 

@@ -32,14 +32,29 @@ from trainmaster_trainer.tools.writing import Writer
 
 _ROWS_AT_ONCE = 16
 _SHAPES = [*shapes_of(None), ("prompt",), ("instruction",), ("context", "question"), ("anchor",)]
+_PROMPT_COLUMNS = {
+    "chat": ("prompt", "messages", "conversations", "conversation"),
+    "prompt-completion": ("prompt",),
+    "alpaca": ("instruction",),
+    "squad": ("question",),
+}
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     replies: Callable[[Sequence[str | Row]], list[Reply]]
-    is_chat: bool
+    row_format: str | None  # of a model that writes text
     volumes: dict[str, str]
     columns: dict[str, str]  # as its training rows named them
+
+    @property
+    def is_chat(self) -> bool:
+        return self.row_format == "chat"
+
+    def _is_a_row(self, row: Row) -> bool:
+        """Other JSON is a prompt like any other text."""
+        own = _PROMPT_COLUMNS.get(self.row_format or "", ())
+        return not self.row_format or any(map(self._as_trained(row, None).has, (*own, "image", "images")))
 
     def _as_trained(self, row: Row, system: str | None) -> Row:
         mapping = {ours: theirs for ours, theirs in self.columns.items() if row.has(theirs) and not row.has(ours)}
@@ -48,11 +63,10 @@ class LoadedModel:
 
     def answer(self, prompt: str, system: str | None) -> Reply:
         row = read_prompt_row(prompt)
-        # JSON that has none of our columns is a prompt like any other text.
-        if row is None or not any(self._as_trained(row, None).has(*shape[:1]) for shape in _SHAPES):
+        if row is None or not self._is_a_row(row):
             if not system:
                 return self.replies([prompt])[0]
-            row = Row({"prompt": prompt}, "PROMPT", Columns({}))
+            row = Row({"text": prompt}, "PROMPT", Columns({}))
         return self.replies([self._as_trained(row, system)])[0]
 
     def answer_file(self, source: str, system: str | None) -> Iterator[tuple[Json, Reply]]:
@@ -79,15 +93,10 @@ def open_model(
         yield loaded
 
 
-def generate(location, prompt, task, max_tokens, volumes, step=None):  # TEMPORARY
-    with open_model(location, task, Decoding(max_tokens), volumes, step) as model:
-        return model.answer(prompt, None).text
-
-
 def _load(given: StoragePath, task: str | None, decoding: Decoding, volumes: dict[str, str]) -> LoadedModel:
     if not (found := find_result(given)) and (given / "config.json").exists():
         writer = Writer(load_model(given.fetch()), given.fetch(), None, None, decoding)
-        return LoadedModel(writer, writer.is_chat, volumes, {})
+        return LoadedModel(writer, writer.row_format, volumes, {})
     if not found:
         raise Failure(
             Reason.MODEL_NOT_FOUND,
@@ -102,15 +111,15 @@ def _load(given: StoragePath, task: str | None, decoding: Decoding, volumes: dic
     if spec.prompt_learning:
         prompts = folder if found[1].name != "adapter" else (found[1].parent / "model").fetch()
         prompted = PromptedModel(prompts, load_base(spec, run, volumes))
-        return LoadedModel(lambda each: [_filled_in(prompted, one, task, decoding) for one in each], False, volumes, {})
+        return LoadedModel(lambda each: [_filled_in(prompted, one, task, decoding) for one in each], None, volumes, {})
     if task:
         raise Failure(Reason.INVALID_SPEC, "--task: only a prompt-learning run has tasks. Leave it out.")
     if spec.kind.pools:
         predictor = Predictor(spec, run, volumes, folder)
-        return LoadedModel(lambda each: [Reply(predictor(one)) for one in each], False, volumes, columns)
+        return LoadedModel(lambda each: [Reply(predictor(one)) for one in each], None, volumes, columns)
     model = load_model(folder) if (folder / "config.json").exists() else load_base(spec, run, volumes, folder)
     writer = Writer(model, folder, run.formats[0], spec.data, decoding)
-    return LoadedModel(writer, writer.is_chat, volumes, columns)
+    return LoadedModel(writer, writer.row_format, volumes, columns)
 
 
 def _filled_in(model: PromptedModel, prompt: str | Row, task: str | None, decoding: Decoding) -> Reply:

@@ -49,9 +49,9 @@ def _describe(model: Any, folder: Path, data: Data | None) -> ModelDescription:
 class Writer:
     def __init__(self, model: Any, folder: Path, row_format: str | None, data: Data | None, decoding: Decoding) -> None:
         self._model, self._described = model, _describe(model, folder, data)
-        self._format = row_format or ("chat" if self._described.tokenizer.chat_template else "text")
-        self.is_chat, self._stops = self._format == "chat", answer_stops(self._described)
-        self._most = decoding.max_tokens or (_CHAT_TOKENS if self.is_chat else _PLAIN_TOKENS)
+        self.row_format = row_format or ("chat" if self._described.tokenizer.chat_template else "text")
+        self._stops = answer_stops(self._described)
+        self._most = decoding.max_tokens or (_CHAT_TOKENS if self.row_format == "chat" else _PLAIN_TOKENS)
         self._limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
         # The model's own settings for sampling are left out, so that the flags alone say how it is done.
         sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
@@ -67,7 +67,7 @@ class Writer:
         replies, waiting = list[Reply](), list[list[int]]()
         for prompt in prompts:
             with tempfile.TemporaryDirectory(prefix="trainmaster-") as scratch:
-                tokens, images = prompt_tokens(self._described, prompt, self._format, Path(scratch))
+                tokens, images = prompt_tokens(self._described, prompt, self.row_format, Path(scratch))
                 if not 0 < len(tokens) < self._limit:
                     origin = prompt.origin if isinstance(prompt, Row) else "PROMPT"
                     problem = f"it has {len(tokens)} tokens, and the model takes 1 to {self._limit - 1}"
