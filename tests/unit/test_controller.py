@@ -24,7 +24,7 @@ class Server:
     def get(self, resource, namespace, name):
         return {"spec": {"accessModes": ["ReadWriteMany"]}} if resource == kube.CLAIMS else None
 
-    def find(self, resource, namespace):
+    def find(self, resource, namespace, **selectors):
         return []
 
     def serves(self, _):

@@ -5,6 +5,7 @@ from trainmaster.api.status import PodIdentity
 
 _AZURE_IDENTITY = "azure.workload.identity/use"
 _FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext")
+_MOST_CHARACTERS = 4000  # since status must stay small
 
 
 def identity_labels(template: Json) -> dict[str, str]:
@@ -13,10 +14,10 @@ def identity_labels(template: Json) -> dict[str, str]:
     }
 
 
-def identity_of(template: Json) -> PodIdentity:
+def identity_of(template: Json) -> PodIdentity | None:
+    """None if podTemplate has put anything else there, which the API server will refuse."""
     pod = template["spec"]
-    return PodIdentity(
-        image=pod["containers"][0]["image"],
-        spec={key: pod[key] for key in _FIELDS if key in pod},
-        labels=identity_labels(template),
-    )
+    image, fields = pod["containers"][0].get("image"), {key: pod[key] for key in _FIELDS if key in pod}
+    if not isinstance(image, str) or len(str([image, fields])) > _MOST_CHARACTERS:
+        return None
+    return PodIdentity(image=image, spec=fields, labels=identity_labels(template))
