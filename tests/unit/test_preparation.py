@@ -319,3 +319,11 @@ def test_the_prepared_totals_are_priced_and_follow_an_edit_of_the_length():
     plan = sim.settle().status.plan
     assert (sim.status.preparation.number, sim.status.cost.estimated) == (1, 60)
     assert (plan.steps, plan.tokens, plan.tokens_exact, plan.estimated_time) == (10, 15_000, False, "3h")
+
+
+def test_a_sweep_costs_all_its_trials_while_one_of_them_reports():
+    sweep = {"parameters": {"optimizer.learningRate": [1e-4, 1e-3]}, "stopEarly": False}
+    site = ClusterDefaults(prices={"h100-sxm": 2})
+    sim = prepared(simulation(namespace={"site": site}, sweep=sweep, data={"validationFraction": 0.1})).start()
+    sim.report = Report(stage="Training", plan=sim.status.plan.model_copy(update={"examples": 9, "gpu_hours": 5.0}))
+    assert sim.settle().status.cost.estimated == 20

@@ -2914,7 +2914,7 @@ spec:
                     type: number
                   estimated:
                     type: number
-                    description: plan.gpuHours at that price.
+                    description: plan.gpuHours at that price; of a sweep, for all trials.
                 required:
                 - currency
                 - gpuHour

@@ -109,7 +109,7 @@ class Source(Record):
 class Cost(Record):
     currency: str = Field(description="Of the admin's prices.")
     gpu_hour: float = Field(description="The price of one of the job's GPUs for an hour.")
-    estimated: float | None = Field(None, description="plan.gpuHours at that price.")
+    estimated: float | None = Field(None, description="plan.gpuHours at that price; of a sweep, for all trials.")
 
 
 class PodIdentity(Record):

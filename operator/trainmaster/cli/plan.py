@@ -82,7 +82,10 @@ def _planner_at_hand(spec: Spec, folders: dict[str, str]) -> Planner:
 
 
 def _is_prepared(spec: Spec, volumes: dict[str, str]) -> bool:
-    return bool((folder := _at_hand(spec.output.location, volumes)) and (folder / "cache/digests.json").is_file())
+    return bool(
+        (folder := _at_hand(spec.output.location, volumes))
+        and all((folder / name).is_dir() for name in ("cache", "writers"))
+    )
 
 
 def _planner_with_rows(spec: Spec, folders: dict[str, str], prepared: str | None, may_fail: bool) -> Planner | None:

@@ -55,7 +55,7 @@ class JobLog:
                 lines = None if admission in read or is_saving else self._of_pod(body, attempt, follow)
                 is_gone = bool(attempt.reason and not lines and admission not in read)
                 if is_gone or (is_new and attempt.requeues):
-                    yield from self._kept(body, status, attempt, is_new, is_gone)
+                    yield from self._kept(body, status, attempt, is_new or not attempt.requeues, is_gone)
                 if lines:
                     read.add(admission)
                     yield from lines
@@ -86,8 +86,8 @@ class JobLog:
     def _kept(self, job: Json, status: Status, attempt: Attempt, earlier: bool, last: bool) -> Iterator[str]:
         """Of the pods that its queue has taken back, of its last ones, or of both."""
         logs = self.read_here(attempt.output, job["metadata"]["uid"])
-        # A preparation that went well is not worth a pod.
-        if logs is None and attempt.reason != Reason.PREPARED:
+        # A preparation that went well is not worth a pod. Nor are pods that could not start: it might not either.
+        if logs is None and attempt.reason != Reason.PREPARED and (attempt.started_at or attempt.requeues):
             logs = self._fetch(job, status, attempt)
         since = attempt.pods_created_at if attempt.started_at else None
 
@@ -100,7 +100,7 @@ class JobLog:
             yield from log.text.removesuffix("\n").split("\n")
         if logs is None:
             why = f" It could not be read from here: {self._problem}" if self._problem else ""
-            yield f"--- Its pods are gone. Their log is in {attempt.output}/logs.{why}"
+            yield f"--- Its pods are gone. Any log of theirs is in {attempt.output}/logs.{why}"
         elif not own:
             yield "--- Its pods are gone, and left no log."
 

@@ -83,6 +83,6 @@ def cost_at(site: ClusterDefaults, gpu: Gpu | None, plan: Plan | None) -> Cost |
     return None if price is None else priced(Cost(currency=site.currency, gpu_hour=price), plan)
 
 
-def priced(cost: Cost, plan: Plan | None) -> Cost:
-    hours = plan.gpu_hours if plan else None
+def priced(cost: Cost, plan: Plan | None, runs: float = 1) -> Cost:
+    hours = runs * plan.gpu_hours if plan and plan.gpu_hours is not None else None
     return cost.model_copy(update={"estimated": None if hours is None else _rounded(min(hours, 1e15) * cost.gpu_hour)})

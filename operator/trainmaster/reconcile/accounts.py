@@ -7,6 +7,7 @@ from trainmaster.api.job import TrainingJob
 from trainmaster.api.report import CostStage
 from trainmaster.api.status import Attempt, Preparation, Status
 from trainmaster.planning.cost import cost_at, priced
+from trainmaster.planning.sweeps import whole_runs
 from trainmaster.reconcile.model import Cluster
 
 STAGES: tuple[str, ...] = get_args(CostStage)
@@ -54,6 +55,7 @@ def note_goodput(before: Status, status: Status, now: datetime) -> None:
 def note_cost(job: TrainingJob, status: Status, cluster: Cluster | None) -> None:
     """The price is looked up when an attempt begins, and the estimate follows the plan."""
     if cluster and status.live_attempt and not status.live_attempt.started_at:
-        status.cost = cost_at(cluster.namespace.site, job.spec.resources.gpu, status.plan)
-    elif status.cost:
-        status.cost = priced(status.cost, status.plan)
+        status.cost = cost_at(cluster.namespace.site, job.spec.resources.gpu, None)
+    if status.cost:
+        is_of_one_trial = status.plan and status.plan.examples  # as a sweep's is while it trains
+        status.cost = priced(status.cost, status.plan, whole_runs(job.spec) if is_of_one_trial else 1)

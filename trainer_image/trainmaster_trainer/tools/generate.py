@@ -14,6 +14,7 @@ import transformers
 from trainmaster.api.answering import Decoding, Reply
 from trainmaster.api.base import Json
 from trainmaster.api.inputs import DataSource
+from trainmaster.api.locations import is_input_location
 from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.spec import Spec
 from trainmaster_trainer.adapters.prompts.model import PromptedModel
@@ -71,6 +72,8 @@ class LoadedModel:
 
     def answer_file(self, source: str, system: str | None) -> Iterator[tuple[Json, Reply]]:
         location = source if "://" in source else str(Path(source).expanduser().resolve())
+        if not is_input_location(location):
+            raise Failure(Reason.INVALID_SPEC, f"--file: {source} is no path, and on no claim, bucket or hub.")
         rows = find_source(DataSource(source=location), "--file", "validation", self.volumes, {}).rows(_SHAPES)
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             given = [json.loads(json.dumps(row.values, default=lambda _: None)) for row in some]
