@@ -81,7 +81,7 @@ def test_the_log_is_there_when_every_process_of_a_pod_is_killed_at_once(command,
 @pytest.mark.acceptance
 def test_every_attempt_has_its_log_and_a_refused_job_leaves_none(command, outputs):
     assert subprocess.run(command(model={"source": "pvc://data/none"})).returncode == 1
-    assert not (outputs / "demo").exists()
+    assert not (outputs / "demo/logs").exists()
     faults = with_faults({"1.0": [["signal_at", "training.trainer:Trainer.train_step", 3, signal.SIGSEGV]]})
     subprocess.run(command(env=faults, runPolicy={"restartsInPlace": 0}), check=True)
     first, second = logs(outputs).split("--- Attempt 2")

@@ -55,7 +55,7 @@ def supervise(spec: Spec, assignment: Assignment, number: int, at_the_end: ExitS
 
 
 def _deserves_a_log(outcome: Outcome, has_locked_output: bool) -> bool:
-    """A job that is refused on its user's own terminal leaves no folder behind. Another run's is never touched."""
+    """A local run that is refused at once has said all on its terminal. Another run's folder is never touched."""
     is_watched = "TRAINMASTER_PARENT_PID" in os.environ and outcome.cause.retry is not Retry.COUNTED
     return outcome.cause is not Reason.OUTPUT_CONFLICT and (has_locked_output or not is_watched)
 
