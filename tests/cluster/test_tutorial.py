@@ -16,13 +16,12 @@ from tests.cluster.jobs import manifest_of
 from tests.support.marks import in_acceptance
 from tests.support.models import download
 from tests.support.paths import ROOT, path_with_vllm
+from tests.support.training import CHAT_TEMPLATE
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(2400)]
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
 IMAGES = ("docker.io/library/busybox:1.37", "docker.io/vllm/vllm-openai-cpu:v0.36.0")
 
 
@@ -37,7 +36,7 @@ def hub_cache(folder, model):
     repository, commit = folder / f"models--{MODEL.replace('/', '--')}", "0" * 40
     shutil.copytree(model, snapshot := repository / "snapshots" / commit)
     if "chat_template" not in (snapshot / "tokenizer_config.json").read_text():
-        (snapshot / "chat_template.jinja").write_text(TEMPLATE)
+        (snapshot / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)

@@ -26,6 +26,9 @@ SHORT_RUN = {
     "optimizer": {"learningRate": 1e-3, "schedule": "constant", "warmupSteps": 0},
 }
 
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+CHAT_TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
+
 PRETRAINING = {
     "task": "pretrain",
     "data": {"train": [{"source": "pvc://data/text.txt"}], "validationFraction": 0.1},

@@ -8,15 +8,23 @@ from typer.testing import CliRunner
 
 from tests.support.jobs import manifest, merged, read_rows, write_rows
 from tests.support.marks import in_acceptance
-from tests.support.training import CLASSIFY, EMBED, KTO, PREFERENCE, PRETRAINING, grpo, on_file, pretraining
+from tests.support.training import (
+    CHAT_TEMPLATE,
+    CLASSIFY,
+    EMBED,
+    KTO,
+    PREFERENCE,
+    PRETRAINING,
+    grpo,
+    on_file,
+    pretraining,
+)
 from trainmaster.api.report import MountedInputs
 from trainmaster.cli.main import app
 from trainmaster_trainer.run import counting
 
 pytestmark = pytest.mark.slow
 EPOCHS = {"training": {"maxSteps": None, "epochs": 2, "globalBatchSize": 5}}
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
 WEIGHTED = [{"source": "pvc://data/six.jsonl", "weight": 2.5}, {"source": "pvc://data/validation.jsonl", "weight": 1}]
 ON_A_GPU = {"resources": {"gpu": {"type": "l4"}}}
 
@@ -36,7 +44,7 @@ def command(tmp_path, data, outputs):
 @pytest.mark.parametrize(
     "job",
     [
-        {"data": on_file("chats.jsonl") | {"chatTemplate": TEMPLATE, "validationFraction": 0.8}},
+        {"data": on_file("chats.jsonl") | {"chatTemplate": CHAT_TEMPLATE, "validationFraction": 0.8}},
         {"data": {"train": WEIGHTED}},
         in_acceptance({"data": on_file("six.jsonl"), "training": {"epochs": None, "maxSteps": 3}}),
         in_acceptance({"data": {"overlong": "drop"}, "training": {"sequenceLength": 100}}),

@@ -9,16 +9,14 @@ from typer.testing import CliRunner
 
 from tests.support.jobs import read_rows, write_rows
 from tests.support.previews import generate
-from tests.support.training import CLASSIFY, on_file
+from tests.support.training import CHAT_TEMPLATE, CLASSIFY, on_file
 from trainmaster.cli.main import app
 
 pytestmark = pytest.mark.slow
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant:{% endif %}"
 CHATS = {
     "model": {"source": "pvc://data/granite"},
     "optimizer": {"learningRate": 1e-6},
-    "data": on_file("chats.jsonl") | {"chatTemplate": TEMPLATE},
+    "data": on_file("chats.jsonl") | {"chatTemplate": CHAT_TEMPLATE},
 }
 FEW = "--max-tokens=6"
 

@@ -67,15 +67,20 @@ def validate_job(document: Json) -> TrainingJob:
     return job
 
 
-def _documents_in(path: Path | str) -> list[Json]:
+def read_bounded(path: Path | str, kind: str) -> bytes:
+    """`kind`: what the file should be, for the message."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         raise InvalidManifest(f"{path}: {error.strerror}") from error
     if len(content) > MAX_MANIFEST_BYTES:
-        raise InvalidManifest(f"{path}: larger than {MAX_MANIFEST_BYTES:,} bytes, so not a manifest")
-    found = load_documents(content, str(path))
+        raise InvalidManifest(f"{path}: larger than {MAX_MANIFEST_BYTES:,} bytes, so not a {kind}")
+    return content
+
+
+def _documents_in(path: Path | str) -> list[Json]:
+    found = load_documents(read_bounded(path, "manifest"), str(path))
     return [_as_stored(item) for item in found if isinstance(item, dict) and item.get("kind") == KIND]
 
 

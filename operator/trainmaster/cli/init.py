@@ -2,7 +2,6 @@
 
 import re
 from enum import StrEnum
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from trainmaster.api.placement import GpuType
 from trainmaster.api.reasons import Failure
 from trainmaster.api.writing import manifest_text
 from trainmaster.cli.arguments import INVALID, Settings, Volumes, fail, printable, read_volumes
-from trainmaster.cli.tools import call_tool
+from trainmaster.cli.tools import call_tool, load_tool
 from trainmaster.planning.advice import fewest_gpus
 
 app = typer.Typer()
@@ -64,7 +63,7 @@ def _manifest(name: str, spec: Json, settings: list[str]) -> Json:
 def _try_out(document: Json, volumes: dict[str, str], notes: list[str]) -> str | None:
     """Reads all rows as training would, and settles the GPUs. Returns what is wrong."""
     try:
-        planner = entry_points(group="trainmaster.tools")["count"].load()(validate_job(document).spec, volumes, None)
+        planner = load_tool("count")(validate_job(document).spec, volumes, None)
     except (Failure, OSError) as error:
         return str(error)
     if document["spec"].get("resources") == {"gpu": {}} and (found := fewest_gpus(planner, _USUAL_CARD)):

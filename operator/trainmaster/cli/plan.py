@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import replace
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +29,6 @@ from trainmaster.cli.arguments import (
     Values,
     Volumes,
     fail,
-    fail_with,
     printable,
     read_job,
     read_sites,
@@ -38,6 +36,7 @@ from trainmaster.cli.arguments import (
     require_extra,
 )
 from trainmaster.cli.plan_text import show_plan, show_suggestions
+from trainmaster.cli.tools import call_tool, load_tool
 from trainmaster.planning.advice import fewest_gpus, refusal
 from trainmaster.planning.cost import cost_at, duration_of, set_time
 from trainmaster.planning.gpus import CARDS
@@ -66,7 +65,7 @@ def _stored_shape(model: Model, volumes: dict[str, str]) -> Shape | None:
         shape = Shape.of(dict(json.loads(file.read_bytes())), model.config)
         if (shape and shape.understood) or not find_spec("transformers"):
             return shape
-        return entry_points(group="trainmaster.tools")["measure"].load()(model, file.parent)
+        return load_tool("measure")(model, file.parent)
     except (OSError, ValueError, TypeError) as error:
         fail(f"spec.model.source: {file} cannot be read as a config ({error}).", INVALID)
     except Failure as failure:
@@ -88,16 +87,14 @@ def _is_prepared(spec: Spec, volumes: dict[str, str]) -> bool:
     )
 
 
-def _planner_with_rows(spec: Spec, folders: dict[str, str], prepared: str | None, may_fail: bool) -> Planner | None:
-    """`may_fail`: nobody has asked for the rows, so a plan without them will do."""
-    if may_fail and not find_spec("transformers"):
+def _planner_if_readable(spec: Spec, folders: dict[str, str], prepared: str) -> Planner | None:
+    """Nobody has asked for the rows, so a plan without them will do."""
+    if not find_spec("transformers"):
         return None
-    require_extra("trainer", "torch", "transformers")
+    require_extra("trainer", "torch")
     try:
-        return entry_points(group="trainmaster.tools")["count"].load()(spec, folders, prepared)
+        return load_tool("count")(spec, folders, prepared)
     except (Failure, OSError) as error:
-        if not may_fail:
-            fail_with(error) if isinstance(error, Failure) else fail(str(error))
         typer.echo(printable(f"Planned without the rows. {error}"), err=True)
         return None
 
@@ -139,10 +136,14 @@ def plan(
     job, folders = read_job(file, settings, name, by_shape=True), read_volumes(volumes, [])
     site, planned = read_sites(values).of(job.metadata.namespace), list[tuple[Planner, Verdict]]()
     prepared = job.spec.output.location if _is_prepared(job.spec, folders) else None
-    reads_rows = (bool(prepared) if rows is None else rows) and job.spec.kind.trains and not job.spec.data.mock
+    has_rows = job.spec.kind.trains and not job.spec.data.mock
 
     def plan_one(spec: Spec) -> Verdict:
-        planner = _planner_with_rows(spec, folders, prepared, may_fail=not rows) if reads_rows else None
+        planner = None
+        if has_rows and rows:
+            planner = call_tool("count", spec, folders, prepared)
+        elif has_rows and prepared and rows is None:
+            planner = _planner_if_readable(spec, folders, prepared)
         planner = planner or _planner_at_hand(spec, folders)
         planned.append((planner, planner.verdict()))
         return planned[-1][1]

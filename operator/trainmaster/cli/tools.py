@@ -44,10 +44,14 @@ def explained() -> Iterator[None]:
         fail(str(error))
 
 
+def load_tool(tool: str) -> Any:
+    return entry_points(group="trainmaster.tools")[tool].load()
+
+
 def call_tool(tool: str, *arguments: object) -> Any:
     require_extra("trainer", "torch", "transformers")
     with explained():
-        return entry_points(group="trainmaster.tools")[tool].load()(*arguments)
+        return load_tool(tool)(*arguments)
 
 
 @app.command()

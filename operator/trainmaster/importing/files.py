@@ -9,7 +9,7 @@ from pathlib import Path
 from trainmaster.api.base import Json
 from trainmaster.api.documents import InvalidManifest, load_documents
 from trainmaster.api.locations import BUCKET_FORMS, BUCKET_SCHEMES
-from trainmaster.api.manifest import MAX_MANIFEST_BYTES
+from trainmaster.api.manifest import read_bounded
 from trainmaster.importing.keys import Keys
 
 DATA_FILE = re.compile(r"\.(jsonl?|csv|tsv|parquet|arrow|txt|gz|zst)$")
@@ -21,13 +21,7 @@ _SAMPLE = 32 << 20  # characters
 
 def read_mapping(file: Path) -> Json:
     """Of YAML or JSON."""
-    try:
-        with file.open("rb") as opened:
-            content = opened.read(MAX_MANIFEST_BYTES + 1)
-    except OSError as error:
-        raise InvalidManifest(f"{file}: {error.strerror}") from error
-    if len(content) > MAX_MANIFEST_BYTES:
-        raise InvalidManifest(f"{file}: larger than {MAX_MANIFEST_BYTES:,} bytes, so not a config")
+    content = read_bounded(file, "config")
     try:
         found = [json.loads(content)]  # YAML does not take all JSON, such as that with tabs
     except (ValueError, RecursionError):

@@ -11,8 +11,9 @@ from trainmaster.api.kept_logs import KeptLog
 from trainmaster.api.locations import Location
 from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import PodIdentity
+from trainmaster.rendering.containers import as_env, literal, restricted, trainer_in
 from trainmaster.rendering.merge import merge
-from trainmaster.rendering.names import CONTAINER, UID_LABEL
+from trainmaster.rendering.names import UID_LABEL
 from trainmaster.rendering.volumes import SCRATCH, mount_path
 
 _MOST_SECONDS = 300  # a node may first have to pull the image
@@ -26,7 +27,7 @@ class Unreadable(Exception):
 
 def reader_pod(job: TrainingJob, identity: PodIdentity, output: str, node: int, first_attempt: int) -> Json:
     spec, place, stated = job.spec, Location.parse(output), job.spec.pod_template.spec
-    trainer: Json = next((each for each in stated.get("containers", ()) if each["name"] == CONTAINER), {})
+    trainer = trainer_in(stated)
     volumes: list[Json] = [{"name": "scratch", "emptyDir": {}}]
     mounts: list[Json] = [{"name": "scratch", "mountPath": SCRATCH}]
     if place.scheme == "pvc":
@@ -37,16 +38,12 @@ def reader_pod(job: TrainingJob, identity: PodIdentity, output: str, node: int, 
     container = {
         "name": "reader",
         "image": identity.image,
-        "command": ["python3", "-m", "trainmaster_trainer.tools.logs", json.dumps(request).replace("$", "$$")],
-        "env": merge(
-            [{"name": key, "value": text} for key, text in variables.items()],
-            [each.stated() for each in spec.env],
-            "env",
-        ),
+        "command": literal(["python3", "-m", "trainmaster_trainer.tools.logs", json.dumps(request)]),
+        "env": merge(as_env(variables), [each.stated() for each in spec.env], "env"),
         "envFrom": [each.stated() for each in spec.env_from],
         "volumeMounts": mounts,
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": 1, "memory": "1Gi"}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": restricted(),
     }
     # A ReadWriteOnce claim can be read only on the node that has it.
     beside = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {UID_LABEL: job.metadata.uid}}}

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
 from trainmaster.api.spec import Spec
+from trainmaster.rendering.containers import trainer_in
+from trainmaster.rendering.identity import identity_labels
 from trainmaster.rendering.names import CONTAINER
 from trainmaster.rendering.volumes import volume_holding
 
@@ -16,12 +18,7 @@ _NO_SECRETS = (
     *("GOOGLE_CLOUD_PROJECT", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_CLIENT_ID", "AZURE_TENANT_ID"),
 )
 _KEY_FILE = "GOOGLE_APPLICATION_CREDENTIALS"
-_AZURE_IDENTITY = "azure.workload.identity/use"  # without this label, Azure's webhook leaves a pod alone
 _MISSHAPEN = (LookupError, TypeError, AttributeError, StopIteration)  # admission names such a podTemplate
-
-
-def _trainer(pod: Json) -> Json:
-    return next((each for each in pod.get("containers", ()) if each["name"] == CONTAINER), {})
 
 
 def _key_files(variables: list[Json]) -> list[Location]:
@@ -42,10 +39,10 @@ def access_of(spec: Spec) -> Json:
             or _key_files([each.stated()])
         ],
         "serviceAccountName": pod.get("serviceAccountName"),
-        "labels": {key: value for key, value in spec.pod_template.metadata.labels.items() if key == _AZURE_IDENTITY},
+        "labels": identity_labels(spec.pod_template.stated()),
     }
     with contextlib.suppress(*_MISSHAPEN):
-        mounts = _trainer(pod).get("volumeMounts", [])
+        mounts = trainer_in(pod).get("volumeMounts", [])
         places = (Location.parse(spec.output.location), *spec.inputs(), *_key_files(found["env"]))
         used = {volume_holding(each, mounts) for each in places}
         found["volumeMounts"] = [each for each in mounts if each["name"] in used]
@@ -83,9 +80,9 @@ def _take_over_volume(stated: Json, source: Json, location: Location) -> None:
     if not (name := volume_holding(location, source.get("volumeMounts", []))):
         return
     pod, own_name = _pod(stated), f"from-{name}"[:63].rstrip("-")
-    if not _trainer(pod):
+    if not trainer_in(pod):
         pod.setdefault("containers", []).append({"name": CONTAINER})
-    if volume_holding(location, mounts := _trainer(pod).setdefault("volumeMounts", [])):
+    if volume_holding(location, mounts := trainer_in(pod).setdefault("volumeMounts", [])):
         return
     volume = next(each for each in source["volumes"] if each["name"] == name) | {"name": own_name}
     pod["volumes"] = [*(each for each in pod.get("volumes", ()) if each["name"] != own_name), volume]

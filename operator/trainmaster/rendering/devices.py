@@ -9,8 +9,8 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.site import GPU_RESOURCE, ClusterDefaults, SiteCard
 from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount
+from trainmaster.rendering.containers import trainer_in
 from trainmaster.rendering.merge import merge
-from trainmaster.rendering.names import CONTAINER
 from trainmaster.rendering.namespace import Namespace
 
 _MIG_PREFIX = "nvidia.com/mig-"
@@ -34,8 +34,7 @@ def stated_template(spec: Spec, site: ClusterDefaults) -> Json:
 def device_claims(spec: Spec, site: ClusterDefaults) -> list[tuple[str, str]]:
     """The kind and name of each DRA claim that the trainer's container uses."""
     pod = stated_template(spec, site).get("spec", {})
-    trainer: Json = next((each for each in pod.get("containers", ()) if each["name"] == CONTAINER), {})
-    used = {claim["name"] for claim in trainer.get("resources", {}).get("claims", ())}
+    used = {claim["name"] for claim in trainer_in(pod).get("resources", {}).get("claims", ())}
     claims = (claim for claim in pod.get("resourceClaims", ()) if claim["name"] in used)
     return [(kind, str(claim[key])) for claim in claims for key, kind in _CLAIM_KINDS.items() if key in claim]
 

@@ -3,7 +3,7 @@
 from trainmaster.api.base import Json
 from trainmaster.api.status import PodIdentity
 
-_AZURE_IDENTITY = "azure.workload.identity/use"
+_AZURE_IDENTITY = "azure.workload.identity/use"  # without this label, Azure's webhook leaves a pod alone
 _FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext")
 _MOST_CHARACTERS = 4000  # since status must stay small
 

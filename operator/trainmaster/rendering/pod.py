@@ -9,6 +9,7 @@ from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.rendering import affinity, requests
+from trainmaster.rendering.containers import USER_ID, restricted
 from trainmaster.rendering.devices import find_devices, stated_template
 from trainmaster.rendering.kueue import is_held
 from trainmaster.rendering.merge import merge
@@ -22,7 +23,6 @@ from trainmaster.rendering.vllm import add_vllm, without_vllm
 from trainmaster.rendering.volumes import MODEL_CACHE, model_cache, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
-_USER_ID = 1000
 # A service mesh's proxy would sit between the ranks, and keep the pod alive after them.
 _NO_PROXY_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
 _NO_PROXY_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
@@ -63,7 +63,7 @@ def pod_template(
         ],
         "resources": requests.stated_resources(spec.resources, devices.resource),
         "volumeMounts": mounts,
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": restricted(),
     }
     pod: Json = {
         "containers": [container],
@@ -72,7 +72,7 @@ def pod_template(
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            **({} if namespace.assigns_uids else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER_ID)),
+            **({} if namespace.assigns_uids else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), USER_ID)),
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },

@@ -7,6 +7,7 @@ from trainmaster.api.placement import PreparationPod
 from trainmaster.api.report import CORES_VARIABLE
 from trainmaster.api.spec import Spec
 from trainmaster.rendering import affinity, flavors, requests
+from trainmaster.rendering.containers import as_env
 from trainmaster.rendering.devices import Devices
 from trainmaster.rendering.flavors import speaks_of_gpus
 from trainmaster.rendering.gangs import GANGS
@@ -76,7 +77,7 @@ def _cut_down(template: Json, spec: Spec, namespace: Namespace) -> Json:
     trainer["resources"] = requests.of_preparation(settings, namespace.bounds)
     # A request sets no quota in the cgroup, so the trainer would start workers for all the node's cores.
     variables = {"NVIDIA_VISIBLE_DEVICES": "void", CORES_VARIABLE: str(requests.workers(trainer["resources"]))}
-    trainer["env"] = merge(trainer["env"], [{"name": name, "value": text} for name, text in variables.items()], "env")
+    trainer["env"] = merge(trainer["env"], as_env(variables), "env")
     metadata = {
         field: {key: value for key, value in entries.items() if not key.startswith(_FOR_TRAINING)}
         for field, entries in template["metadata"].items()

@@ -8,6 +8,7 @@ from trainmaster.api.report import ASSIGNMENT_VARIABLE, Assignment, Plan
 from trainmaster.api.status import Preparation, Status
 from trainmaster.planning.cost import for_edited_length
 from trainmaster.planning.environment import tuning_variables
+from trainmaster.rendering.containers import as_env
 from trainmaster.rendering.volumes import SCRATCH, mount_path
 
 
@@ -47,4 +48,4 @@ def trainer_variables(job: TrainingJob, status: Status, plan: Plan) -> list[Json
         variables |= plan.variables or {}  # the trainer will know nothing that this plan did not
     if not job.spec.resources.gpu:
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask for every GPU of the node
-    return [{"name": name, "value": value} for name, value in variables.items()]
+    return as_env(variables)

@@ -10,6 +10,7 @@ from trainmaster.api.spec import Spec
 from trainmaster.api.units import amount
 from trainmaster.planning.needs import GPU_PROCESS_BYTES
 from trainmaster.rendering import requests
+from trainmaster.rendering.containers import as_env
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.volumes import SCRATCH
@@ -46,7 +47,7 @@ def add_vllm(pod: Json, stated: Json | None, spec: Spec, gpu_resource: str | Non
         "image": spec.grpo.rollouts.image or namespace.site.vllm_image,
         "restartPolicy": "Always",  # which makes it a sidecar: it runs beside the trainer, and ends after it
         "command": ["sh", "-c", _SCRIPT],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "env": as_env(variables),
         "resources": {"requests": dict(own), "limits": dict(own)},
         "volumeMounts": [
             each if each["name"] in ("scratch", "shm") else each | {"readOnly": True}

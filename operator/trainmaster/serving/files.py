@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from trainmaster.api.base import Json
 from trainmaster.api.locations import Location
 from trainmaster.api.reasons import Failure, Reason
-from trainmaster.rendering.names import CONTAINER
+from trainmaster.rendering.containers import trainer_in
 from trainmaster.rendering.volumes import SCRATCH, mount_path, volume_holding
 
 # The kinds that Pod Security's restricted level allows, and in which a result outlives its job.
@@ -38,8 +38,7 @@ class Files:
 
     @property
     def _stated_mounts(self) -> list[Json]:
-        trainer: Json = next((each for each in self.stated_pod.get("containers", ()) if each["name"] == CONTAINER), {})
-        return trainer.get("volumeMounts", [])
+        return trainer_in(self.stated_pod).get("volumeMounts", [])
 
     def mounted_keys(self) -> list[Json]:
         """The job's mounts that may hold a bucket's key or certificate. Adds their volumes."""

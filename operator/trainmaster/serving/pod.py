@@ -11,9 +11,9 @@ from trainmaster.api.reasons import Failure, Reason
 from trainmaster.api.site import GPU_RESOURCE, ClusterDefaults
 from trainmaster.api.spec import Spec
 from trainmaster.rendering import affinity
+from trainmaster.rendering.containers import USER_ID, as_env, literal, restricted, trainer_in
 from trainmaster.rendering.devices import Devices, find_devices, stated_template
 from trainmaster.rendering.identity import identity_labels
-from trainmaster.rendering.names import CONTAINER
 from trainmaster.rendering.namespace import Namespace
 from trainmaster.rendering.volumes import SCRATCH
 from trainmaster.serving.files import Files
@@ -21,8 +21,6 @@ from trainmaster.serving.result import MOST_LORA_RANK, result_to_serve
 from trainmaster.serving.sizing import CPU_CACHE_GIB, gpus_to_serve, server_resources
 
 PORT = 8000
-_USER_ID = 1000
-_RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _IDS = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
 _WHERE_THE_GPUS_ARE = ("nodeSelector", "tolerations", "runtimeClassName")
 _FOR_THE_HUB = ("hf_", "http_proxy", "https_proxy", "no_proxy", "ssl_cert_", "requests_ca_bundle")
@@ -53,15 +51,6 @@ class ServerPod:
     notes: list[str]
 
 
-def _literal(arguments: Sequence[str]) -> list[str]:
-    """The kubelet expands $(NAME) in them."""
-    return [each.replace("$", "$$") for each in arguments]
-
-
-def _variables(values: dict[str, str]) -> list[Json]:
-    return [{"name": name, "value": value} for name, value in values.items()]
-
-
 def _command(job: TrainingJob, files: Files, gpus: int) -> tuple[list[str], list[str]]:
     name, result = job.metadata.name, result_to_serve(job.spec)
     model = files.path_of(result.model, "model", "model.source" if result.adapter else "output.location")
@@ -82,7 +71,7 @@ def _access(spec: Spec, prefixes: tuple[str, ...], own: dict[str, str]) -> Json:
     """The job's variables that begin so, and its Secrets, whose keys are not known here."""
     stated = [each.stated() for each in spec.env if each.name.lower().startswith(prefixes) and each.name not in own]
     sources = [each.stated() for each in spec.env_from if prefixes]
-    return {"env": _variables(own) + stated} | ({"envFrom": sources} if sources else {})
+    return {"env": as_env(own) + stated} | ({"envFrom": sources} if sources else {})
 
 
 def _probe(**settings: int) -> Json:
@@ -97,8 +86,7 @@ def _place(pod: Json, stated: Json, devices: Devices, gpus: int, site: ClusterDe
         affinity.require(pod, [term["matchExpressions"] for term in required])
     affinity.require_card(pod, devices, site.gpu_label, queued=False)
     if devices.resource is None:
-        trainer = next(each for each in stated["containers"] if each["name"] == CONTAINER)
-        pod["containers"][0]["resources"]["claims"] = trainer["resources"]["claims"]
+        pod["containers"][0]["resources"]["claims"] = trainer_in(stated)["resources"]["claims"]
         pod["resourceClaims"] = stated["resourceClaims"]
     elif gpus > 1 and "/mig-" in devices.resource:
         raise Failure(Reason.DOES_NOT_FIT, "spec.resources.gpu: NCCL cannot join MIG slices. Name a larger card.")
@@ -121,8 +109,8 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
     server = {
         "name": container,
         "image": options.image or (site.vllm_image if gpus else site.vllm_image.replace("-openai:", "-openai-cpu:")),
-        "command": _literal(command),
-        "args": _literal([*arguments, *options.arguments]),
+        "command": literal(command),
+        "args": literal([*arguments, *options.arguments]),
         **_access(spec, _FOR_THE_HUB if files.uses_hub else (), variables),
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
         "startupProbe": _probe(periodSeconds=5, failureThreshold=720),  # an hour, to download and compile
@@ -130,7 +118,7 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
         "livenessProbe": _probe(periodSeconds=30),
         "resources": server_resources(spec, gpus, devices.resource, files.uses_hub or bool(files.downloads)),
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, scratch, *files.mounts],
-        "securityContext": _RESTRICTED,
+        "securityContext": restricted(),
     }
     keys = files.mounted_keys() if files.downloads else []
     ids = {key: value for key, value in stated.get("securityContext", {}).items() if key in _IDS and value}
@@ -143,7 +131,7 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
         ],
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
-        "securityContext": {"runAsNonRoot": True, "runAsUser": _USER_ID, "runAsGroup": _USER_ID}
+        "securityContext": {"runAsNonRoot": True, "runAsUser": USER_ID, "runAsGroup": USER_ID}
         | ids
         | {"seccompProfile": {"type": "RuntimeDefault"}},
     }
@@ -156,10 +144,10 @@ def server_pod(job: TrainingJob, site: ClusterDefaults, options: Options, contai
             {
                 "name": "download",
                 "image": spec.image or options.trainer_image,
-                "command": _literal(["python3", "-m", "trainmaster_trainer.tools.download", *files.downloads]),
+                "command": literal(["python3", "-m", "trainmaster_trainer.tools.download", *files.downloads]),
                 **_access(spec, ("",), home | {"NVIDIA_VISIBLE_DEVICES": "void"}),
                 "volumeMounts": [scratch, *keys],
-                "securityContext": _RESTRICTED,
+                "securityContext": restricted(),
             }
         ]
     if files.downloads or any("csi" in volume for volume in files.volumes.values()):

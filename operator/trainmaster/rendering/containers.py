@@ -1,0 +1,27 @@
+"""What the pods that train, serve and read logs have in common."""
+
+from collections.abc import Iterable
+
+from trainmaster.api.base import Json
+from trainmaster.rendering.names import CONTAINER
+
+USER_ID = 1000
+
+
+def restricted() -> Json:
+    """A container's securityContext at Pod Security's restricted level."""
+    return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def trainer_in(pod: Json) -> Json:
+    """Of a podTemplate's spec, which may say nothing of that container."""
+    return next((each for each in pod.get("containers", ()) if each["name"] == CONTAINER), {})
+
+
+def as_env(variables: dict[str, str]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in variables.items()]
+
+
+def literal(arguments: Iterable[str]) -> list[str]:
+    """The kubelet expands $(NAME) in them."""
+    return [each.replace("$", "$$") for each in arguments]
