@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from tests.support.jobs import job
 from trainmaster.api.job import Metadata
 from trainmaster.api.report import ASSIGNMENT_VARIABLE
-from trainmaster.api.status import Status
+from trainmaster.api.status import PodIdentity, Status
 from trainmaster.api.units import amount
+from trainmaster.logs.reader_pod import reader_pod
 from trainmaster.planning.environment import tuning_variables
 from trainmaster.planning.plan import Planner
 from trainmaster.reconcile.admission import admit_job
@@ -132,3 +133,11 @@ def test_a_pod_gets_a_layouts_variables_only_if_the_trainer_cannot_choose_anothe
     variables = tuning_variables(spec, Planner.of(spec).verdict().plan)
     assert variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
     assert "TORCH_NCCL_AVOID_RECORD_STREAMS" not in variables
+
+
+def test_the_pod_that_reads_logs_opts_out_of_every_mesh():
+    """A proxy would keep it from ever ending."""
+    metadata = reader_pod(job(), PodIdentity(image="trainer"), "pvc://models/demo", 0, 1)["metadata"]
+    labels, annotations = metadata["labels"], metadata["annotations"]
+    assert (labels["sidecar.istio.io/inject"], labels["kuma.io/sidecar-injection"]) == ("false", "disabled")
+    assert annotations == {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}

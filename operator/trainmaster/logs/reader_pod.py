@@ -11,7 +11,14 @@ from trainmaster.api.kept_logs import KeptLog
 from trainmaster.api.locations import Location
 from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import PodIdentity
-from trainmaster.rendering.containers import as_env, literal, restricted, trainer_in
+from trainmaster.rendering.containers import (
+    NO_PROXY_ANNOTATIONS,
+    NO_PROXY_LABELS,
+    as_env,
+    literal,
+    restricted,
+    trainer_in,
+)
 from trainmaster.rendering.merge import merge
 from trainmaster.rendering.names import UID_LABEL
 from trainmaster.rendering.volumes import SCRATCH, mount_path
@@ -63,7 +70,8 @@ def reader_pod(job: TrainingJob, identity: PodIdentity, output: str, node: int, 
     metadata = {
         "name": f"trainmaster-logs-{uuid.uuid4().hex[:8]}",
         "namespace": job.metadata.namespace,
-        "labels": identity.labels | {f"{GROUP}/reads-logs": job.metadata.uid, "sidecar.istio.io/inject": "false"},
+        "labels": identity.labels | NO_PROXY_LABELS | {f"{GROUP}/reads-logs": job.metadata.uid},
+        "annotations": NO_PROXY_ANNOTATIONS,
         "ownerReferences": [owner],
     }
     pod = merge(pod, {key: stated[key] for key in _OWN_FIELDS if key in stated})

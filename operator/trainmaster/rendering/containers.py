@@ -6,6 +6,9 @@ from trainmaster.api.base import Json
 from trainmaster.rendering.names import CONTAINER
 
 USER_ID = 1000
+# A service mesh's proxy would sit between the ranks, and keep the pod alive after them.
+NO_PROXY_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
+NO_PROXY_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
 
 
 def restricted() -> Json:

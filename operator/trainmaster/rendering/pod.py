@@ -9,7 +9,7 @@ from trainmaster.api.site import GPU_RESOURCE
 from trainmaster.api.status import Preparation, Status
 from trainmaster.api.units import seconds
 from trainmaster.rendering import affinity, requests
-from trainmaster.rendering.containers import USER_ID, restricted
+from trainmaster.rendering.containers import NO_PROXY_ANNOTATIONS, NO_PROXY_LABELS, USER_ID, restricted
 from trainmaster.rendering.devices import find_devices, stated_template
 from trainmaster.rendering.kueue import is_held
 from trainmaster.rendering.merge import merge
@@ -23,9 +23,6 @@ from trainmaster.rendering.vllm import add_vllm, without_vllm
 from trainmaster.rendering.volumes import MODEL_CACHE, model_cache, volumes_of
 
 DEFAULT_IMAGE = "trainmaster-trainer:0.1.0"
-# A service mesh's proxy would sit between the ranks, and keep the pod alive after them.
-_NO_PROXY_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
-_NO_PROXY_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
 
 
 @dataclass(frozen=True)
@@ -87,8 +84,8 @@ def pod_template(
         pod["affinity"] = affinity.spread(job.metadata.uid)
 
     metadata = {
-        "labels": _NO_PROXY_LABELS | chosen_labels(job.metadata.labels, site.labels),
-        "annotations": _NO_PROXY_ANNOTATIONS,
+        "labels": NO_PROXY_LABELS | chosen_labels(job.metadata.labels, site.labels),
+        "annotations": NO_PROXY_ANNOTATIONS,
     }
     template = merge({"metadata": metadata, "spec": pod}, stated_template(spec, site))
     template["metadata"]["labels"] |= attempt_labels(job.metadata, attempt.key)
